@@ -1,0 +1,133 @@
+"""The frame: everything that a running layer can ask for, held in a thread-local context."""
+
+import contextlib
+import contextvars
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import jax
+from jax.extend.core import get_opaque_trace_state
+from jax.typing import ArrayLike, DTypeLike
+
+from ginrail.errors import UsageError
+
+Mode = Literal["train", "eval", "decode"]
+Arrays = dict[str, Any]
+
+
+class Seed(NamedTuple):
+    """A key, and where in the global batch the inputs at hand lie."""
+
+    key: jax.Array | None
+    first_example: ArrayLike = 0
+    first_position: ArrayLike | None = None
+
+    def for_iteration(self, index: ArrayLike) -> "Seed":
+        return self if self.key is None else self._replace(key=jax.random.fold_in(self.key, index))
+
+
+@dataclass
+class Scope:
+    """One call of one layer: its path, and the names that this call has given out."""
+
+    path: str = ""
+    names: set[str] = field(default_factory=set)
+
+    def path_of(self, name: str) -> str:
+        return f"{self.path}/{name}" if self.path else name
+
+    def claim(self, name: str) -> str:
+        if name in self.names:
+            raise UsageError(
+                f"The name '{self.path_of(name)}' is used twice. Give each layer its own, as in "
+                "child('first', layer)(x); to share weights, keep that child and call it again."
+            )
+        self.names.add(name)
+        return self.path_of(name)
+
+
+@dataclass
+class Frame:
+    params: Arrays
+    state: Arrays
+    constants: dict[str, Any]
+    seed: Seed
+    mode: Mode
+    dtype: DTypeLike
+    capacity: int | None = None
+    # The mapped axis over which the batch is divided, if there is one.
+    axis_name: str | None = None
+    # Present only while variables may be created: the state as it was before any write.
+    initial_state: Arrays | None = None
+    # Whether `remember` keeps its values in the state, for a backward pass to replay.
+    recording: bool = False
+    scope: Scope = field(default_factory=Scope)
+    uses: Counter[str] = field(default_factory=Counter)
+    trace: Any = None
+
+    def next_use(self, purpose: str) -> str:
+        """A name that stands for "the n-th time this layer did this"."""
+        path = self.scope.path_of(purpose)
+        self.uses[path] += 1
+        return f"{path}#{self.uses[path]}"
+
+    def require_own_trace(self, action: str) -> None:
+        """Effects under a raw JAX transform would leak tracers or repeat random numbers."""
+        if get_opaque_trace_state() != self.trace:
+            raise UsageError(
+                f"Can't {action} under a raw JAX transform such as jax.lax.scan or "
+                "jax.checkpoint. Use ginrail.core.scan or ginrail.core.remat in its place."
+            )
+
+
+_current: contextvars.ContextVar[Frame] = contextvars.ContextVar("frame")
+
+
+@contextlib.contextmanager
+def entered(frame: Frame) -> Iterator[Frame]:
+    frame.trace = get_opaque_trace_state()
+    token = _current.set(frame)
+    try:
+        yield frame
+    finally:
+        _current.reset(token)
+
+
+def current_frame() -> Frame:
+    try:
+        return _current.get()
+    except LookupError:
+        raise UsageError(
+            "A layer ran outside a transform. Use ginrail.core.transform(layer).init and .apply."
+        ) from None
+
+
+def mode() -> Mode:
+    """'train', 'eval', or 'decode', which is evaluation a token at a time from caches."""
+    return current_frame().mode
+
+
+def is_initializing() -> bool:
+    """Whether this call creates the variables."""
+    return current_frame().initial_state is not None
+
+
+def compute_dtype() -> DTypeLike:
+    """The type for matrix multiplications. Parameters stay float32."""
+    return current_frame().dtype
+
+
+def decode_capacity() -> int:
+    """How many tokens a decoding cache that is being created must hold."""
+    capacity = current_frame().capacity
+    if capacity is None:
+        raise UsageError("Decoding needs its caches: call init(..., mode='decode', capacity=N).")
+    return capacity
+
+
+def mean_over_devices(x: Any) -> Any:
+    """Turns a statistic of this device's examples into that of all devices' examples."""
+    axis_name = current_frame().axis_name
+    return x if axis_name is None else jax.lax.pmean(x, axis_name)

@@ -1,0 +1,70 @@
+"""Random numbers that depend on where they are used, and not on how the batch is divided."""
+
+import zlib
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ginrail.core.frame import Frame, current_frame
+from ginrail.errors import UsageError
+
+
+def next_key() -> jax.Array:
+    """A fresh key, the same on every device. For noise on examples use `example_keys`."""
+    frame = current_frame()
+    key = key_for(frame, frame.next_use("key"))
+    start = frame.seed.first_position
+    return key if start is None else jax.random.fold_in(key, start)
+
+
+def example_keys(batch_size: int) -> jax.Array:
+    """[batch] fresh keys, each tied to its example's index in the global batch."""
+    examples = current_frame().seed.first_example + jnp.arange(batch_size)
+    return jax.vmap(jax.random.fold_in, (None, 0))(next_key(), examples)
+
+
+def random_bits(shape: Sequence[int], shared_axes: Sequence[int] = ()) -> jax.Array:
+    """Fresh uint32 noise for an array of [batch, length, ...], with size 1 on `shared_axes`.
+
+    Each element is a hash of its coordinates in the global batch. That costs far less than
+    `jax.random`, and no split into devices, microbatches or chunks can change it.
+    """
+    if any(not -len(shape) <= axis < len(shape) for axis in shared_axes):
+        raise UsageError(f"Noise of shape {list(shape)} can't be shared on axes {shared_axes}.")
+    frame = current_frame()
+    bits = jnp.asarray(_stable_hash(frame.next_use("key")))
+    for word in jax.random.key_data(_root_key(frame)):
+        bits = stir(bits, word)
+    bits = bits.reshape((1,) * len(shape))
+    starts = {0: frame.seed.first_example, 1: frame.seed.first_position}
+    for axis in sorted(set(range(len(shape))) - {axis % len(shape) for axis in shared_axes}):
+        along = [size if i == axis else 1 for i, size in enumerate(shape)]
+        index = jax.lax.broadcasted_iota(jnp.int32, along, axis)
+        start = starts.get(axis)
+        bits = stir(bits, index if start is None else index + start)
+    return bits
+
+
+def stir(bits: jax.Array, counter: jax.Array) -> jax.Array:
+    """New uint32 noise for each value of a counter. The constants are Wellons's lowbias32."""
+    x = bits + counter.astype(jnp.uint32) * np.uint32(0x9E3779B9)
+    x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
+    x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
+    return x ^ (x >> 16)
+
+
+def key_for(frame: Frame, name: str) -> jax.Array:
+    return jax.random.fold_in(_root_key(frame), _stable_hash(name))
+
+
+def _root_key(frame: Frame) -> jax.Array:
+    frame.require_own_trace("draw a key")
+    if frame.seed.key is None:
+        raise UsageError("A layer needs random numbers, but the key is None. Pass a JAX key.")
+    return frame.seed.key
+
+
+def _stable_hash(name: str) -> np.uint32:
+    return np.uint32(zlib.crc32(name.encode()))

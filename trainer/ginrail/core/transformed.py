@@ -1,0 +1,95 @@
+"""`transform`, which turns a layer into pure `init` and `apply` functions."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, get_args
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from ginrail.core.frame import Arrays, Frame, Mode, Seed, entered
+from ginrail.core.naming import Layer
+from ginrail.errors import UsageError
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclass(frozen=True)
+class Variables:
+    """Flat dicts keyed by path, such as 'blocks/0/attention/query'. Constants are static."""
+
+    params: Arrays
+    state: Arrays = field(default_factory=dict)
+    constants: dict[str, Any] = field(default_factory=dict)
+
+    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+        key = jax.tree_util.GetAttrKey
+        children = (key("params"), self.params), (key("state"), self.state)
+        return children, tuple(sorted(self.constants.items()))
+
+    @classmethod
+    def tree_unflatten(cls, constants: Any, children: Any) -> "Variables":
+        params, state = children
+        return cls(params, state, dict(constants))
+
+
+@dataclass(frozen=True)
+class Transformed:
+    """The pure functions of a layer."""
+
+    layer: Layer
+    dtype: DTypeLike
+
+    def init(
+        self, key: jax.Array, *inputs: Any, mode: Mode = "train", capacity: int | None = None
+    ) -> Variables:
+        """Creates the variables; in 'decode' mode also caches for `capacity` tokens."""
+        return self.init_with_output(key, *inputs, mode=mode, capacity=capacity)[1]
+
+    def init_with_output(
+        self, key: jax.Array, *inputs: Any, mode: Mode = "train", capacity: int | None = None
+    ) -> tuple[Any, Variables]:
+        """Like `init`, with the layer's first output."""
+        initial_state: Arrays = {}
+        frame = Frame({}, {}, {}, Seed(key), _checked(mode), self.dtype, capacity)
+        frame.initial_state = initial_state
+        with entered(frame):
+            output = self.layer(*inputs)
+        return output, Variables(frame.params, initial_state, frame.constants)
+
+    def apply(
+        self,
+        variables: Variables,
+        key: jax.Array | None,
+        *inputs: Any,
+        mode: Mode = "eval",
+        first_example: ArrayLike = 0,
+        axis_name: str | None = None,
+    ) -> tuple[Any, Variables]:
+        """Returns the output and the variables with their new state.
+
+        `first_example` is the index of the inputs' first row in the global batch, and
+        `axis_name` the mapped axis over which that batch is divided.
+        """
+        frame = Frame(
+            variables.params,
+            dict(variables.state),
+            variables.constants,
+            Seed(key, first_example),
+            _checked(mode),
+            self.dtype,
+            axis_name=axis_name,
+        )
+        with entered(frame):
+            output = self.layer(*inputs)
+        return output, replace(variables, state=frame.state)
+
+
+def transform(layer: Layer, dtype: DTypeLike = jnp.float32) -> Transformed:
+    """Makes pure functions of a layer or a plain function, which multiplies in `dtype`."""
+    return Transformed(layer, dtype)
+
+
+def _checked(mode: Mode) -> Mode:
+    if mode not in get_args(Mode):
+        raise UsageError(f"The mode is {mode!r}, but must be one of {get_args(Mode)}.")
+    return mode

@@ -1,0 +1,112 @@
+"""What a layer can ask for: parameters, state, constants and controls."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from ginrail.core.frame import Frame, current_frame
+from ginrail.core.keys import key_for
+from ginrail.core.shards import whole
+from ginrail.errors import UsageError, did_you_mean
+
+Initializer = Callable[[jax.Array, tuple[int, ...]], jax.Array]
+T = TypeVar("T")
+
+
+def param(name: str, shape: Sequence[int], init: Initializer) -> jax.Array:
+    """A trainable array, created by `init(key, shape)`."""
+    frame = current_frame()
+    path, shape = frame.scope.claim(name), tuple(shape)
+    if path not in frame.params:
+        _require_init(frame, "parameter", path, frame.params)
+        frame.params[path] = jnp.asarray(init(key_for(frame, path), shape))
+    value = whole(frame.params[path])
+    if value.shape != shape:
+        raise UsageError(
+            f"Parameter '{path}' has shape {list(value.shape)}, but the layer needs {list(shape)}. "
+            "Use the sizes that the variables were created with."
+        )
+    return value
+
+
+def state(name: str, init: Callable[[], Any]) -> jax.Array:
+    """An array that the layer itself updates with `set_state`, created by `init()`."""
+    frame = current_frame()
+    path = frame.scope.claim(name)
+    if path not in frame.state:
+        initial_state = _require_init(frame, "state", path, frame.state)
+        frame.state[path] = initial_state[path] = jnp.asarray(init())
+    return jnp.asarray(frame.state[path])
+
+
+def set_state(name: str, value: Any) -> None:
+    """Replaces state that the layer has asked for, keeping its shape and type."""
+    frame = current_frame()
+    path = frame.scope.path_of(name)
+    frame.require_own_trace(f"set the state '{path}'")
+    if path not in frame.state:
+        raise UsageError(f"There is no state '{path}' to set. Call state('{name}', init) first.")
+    old = frame.state[path]
+    if jnp.shape(value) != jnp.shape(old):
+        raise UsageError(
+            f"State '{path}' has shape {list(jnp.shape(old))} and can't take one of "
+            f"{list(jnp.shape(value))}. Create it with the shape that it will have."
+        )
+    frame.state[path] = jnp.asarray(value, jnp.result_type(old))
+
+
+def constant(name: str, value: Any) -> Any:
+    """The `value` first given at init: None, a number, a string or a tuple of such."""
+    frame = current_frame()
+    path = frame.scope.claim(name)
+    if path not in frame.constants:
+        _require_init(frame, "constant", path, frame.constants)
+        frame.constants[path] = frozen(value)
+    return frame.constants[path]
+
+
+def control(name: str, default: float) -> jax.Array:
+    """A scalar in the state that the layer only reads, and that a schedule can set."""
+    value = state(name, lambda: jnp.float32(default))
+    frame = current_frame()
+    if frame.initial_state is not None:
+        # The constant of the same path tells a control from state that was learnt.
+        frame.constants[frame.scope.path_of(name)] = float(default)
+    return value
+
+
+def remember(compute: Callable[[], T]) -> T:
+    """The result of `compute()`, which a reversible backward pass reuses and doesn't recompute.
+
+    For discrete choices, which rounding in the reconstructed input could flip.
+    """
+    frame = current_frame()
+    path = frame.next_use("remembered")
+    if path in frame.state:
+        return frame.state[path]
+    value = compute()
+    if frame.recording:
+        frame.require_own_trace("remember a value")
+        frame.state[path] = value
+    return value
+
+
+def frozen(value: Any) -> Any:
+    """A constant in the one form that is hashable and survives JSON."""
+    if isinstance(value, list | tuple):
+        return tuple(frozen(item) for item in value)
+    if value is None or isinstance(value, int | float | str):
+        return value
+    raise UsageError(f"A constant can't be a {type(value).__name__}. Keep arrays in state.")
+
+
+def _require_init(frame: Frame, kind: str, path: str, known: dict[str, Any]) -> dict[str, Any]:
+    if frame.initial_state is None:
+        raise UsageError(
+            f"The variables have no {kind} '{path}'. Create them with this same model."
+            + did_you_mean(path, known)
+        )
+    frame.require_own_trace(f"create the {kind} '{path}'")
+    return frame.initial_state

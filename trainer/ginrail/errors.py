@@ -1,0 +1,39 @@
+"""The ways a command ends early, each with its exit status."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Stop(Exception):
+    """An end that its message explains in full, so the command line shows no traceback."""
+
+    exit_status = 1
+
+
+class RunFailure(Stop):
+    """Something outside the user's config failed, such as a disk or a checkpoint."""
+
+
+class UsageError(Stop, ValueError):
+    """A mistake in a config, a flag, a file or a model. The message names the fix."""
+
+    exit_status = 2
+
+
+class Diverged(Stop):
+    """Training kept producing non-finite numbers."""
+
+    exit_status = 3
+
+
+class Interrupted(Stop):
+    """A signal stopped the run after it had saved."""
+
+    exit_status = 75
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the closest known name, or nothing if none is close."""
+    by_lower = {candidate.lower(): candidate for candidate in known}
+    close = difflib.get_close_matches(name.lower(), by_lower, n=1)
+    return f" Did you mean '{by_lower[close[0]]}'?" if close else ""

@@ -1,0 +1,32 @@
+"""Local paths and bucket URLs, behind one interface."""
+
+import os
+from typing import Any
+
+from etils import epath
+
+
+def is_remote(path: Any) -> bool:
+    return "://" in os.fspath(path)
+
+
+def as_path(path: Any) -> epath.Path:
+    """An absolute path, or a URL such as gs://bucket/run."""
+    # Otherwise epath imports all of TensorFlow to touch a file.
+    os.environ.setdefault("EPATH_USE_TF", "0")
+    if is_remote(path):
+        return epath.Path(path)
+    return epath.Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+
+
+def write_whole(path: epath.Path, content: bytes) -> None:
+    """Leaves the old content or the new, whenever the process dies."""
+    if is_remote(path):
+        path.write_bytes(content)  # An object appears only when it is complete.
+        return
+    draft = path.with_name(f".{path.name}.draft")
+    with draft.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)

@@ -1,0 +1,43 @@
+"""Annotations that carry a range, and the check of a value against its annotation."""
+
+import dataclasses
+from typing import Annotated, Any
+
+from annotated_types import Ge, Gt, Le, Lt
+
+from ginrail.errors import UsageError
+
+Count = Annotated[int, Ge(1)]
+Natural = Annotated[int, Ge(0)]
+Positive = Annotated[float, Gt(0)]
+NonNegative = Annotated[float, Ge(0)]
+Rate = Annotated[float, Ge(0), Lt(1)]
+Fraction = Annotated[float, Gt(0), Le(1)]
+# A file, a folder or tfds:NAME. Loading a config makes it absolute, so that it holds anywhere.
+DataPath = Annotated[str, "data path"]
+
+
+def checked(name: str, value: Any, annotation: Any) -> Any:
+    """Returns `value` in the annotation's type (1e5 becomes 100000), or says why it can't be."""
+    import pydantic
+
+    config = pydantic.ConfigDict(arbitrary_types_allowed=True)
+    try:
+        # In a tuple, since a bare dataclass would refuse the config.
+        adapter: Any = pydantic.TypeAdapter(tuple[annotation], config=config)
+    except Exception:
+        return value  # An annotation that describes behaviour, such as a protocol.
+    try:
+        return adapter.validate_python((value,))[0]
+    except pydantic.ValidationError as error:
+        reason = error.errors()[0]["msg"].replace("Input", "it", 1)
+        raise UsageError(f"{name} is {value!r}, but {reason}.") from None
+
+
+def check_fields(instance: Any) -> None:
+    """Checks the numbers and strings in a dataclass that was built without a config."""
+    for field in dataclasses.fields(instance):
+        value = getattr(instance, field.name)
+        if isinstance(value, int | float | str) and value != field.default:
+            value = checked(f"{type(instance).__name__}.{field.name}", value, field.type)
+            object.__setattr__(instance, field.name, value)
