@@ -1,0 +1,27 @@
+"""A multi-layer perceptron."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+
+from ginrail.core import child
+from ginrail.layers import Dense, Dropout, Flatten, Serial
+from ginrail.layers.dense import Activation
+from ginrail.ranges import Count, Rate
+
+
+@dataclass(frozen=True)
+class MLP:
+    """[batch, ...] -> logits [batch, n_classes]."""
+
+    n_classes: Count = 10
+    widths: Sequence[Count] = (512, 256)
+    activation: Activation = "relu"
+    dropout: Rate | None = None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        activation = getattr(jax.nn, self.activation)
+        hidden = [Serial([Dense(n), activation, Dropout(self.dropout)]) for n in self.widths]
+        features = child("hidden", Serial(hidden))(Flatten()(x))
+        return child("head", Dense(self.n_classes))(features)

@@ -1,0 +1,116 @@
+"""Strictly causal LSH attention."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from ginrail.core import remember, set_state, state
+from ginrail.core.keys import stir
+from ginrail.layers.attention import hashing
+from ginrail.layers.attention.banded import (
+    Band,
+    Line,
+    Noise,
+    banded_attention,
+    banded_scores,
+    line_up,
+)
+from ginrail.layers.attention.gathered import HIDDEN, cached, mix, scores_of
+from ginrail.layers.dropout import drop
+from ginrail.ranges import Count, Rate
+
+
+@dataclass(frozen=True)
+class LSHAttention:
+    """In each of `n_hashes` rounds, a query sees the previous `chunk_len` tokens of its bucket.
+
+    That set depends on the prefix alone, so nothing leaks from later tokens or padding, and
+    decoding is exact. One softmax spans the rounds. With `hard_k`, it spans only the query's k
+    best distinct keys. A token attends to itself only when it sees nothing else.
+    """
+
+    n_buckets: Count | Sequence[Count] = 32
+    n_hashes: Count = 2
+    chunk_len: Count = 64
+    hard_k: Count | None = None
+    dropout: Rate | None = None
+    shares_keys: ClassVar[bool] = True
+
+    def attend(
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        mask: jax.Array | None,
+        rate: jax.Array | None,
+    ) -> jax.Array:
+        band, line = Band(self.chunk_len, nearest=1), self._line_up(q, mask)
+        noise = None if rate is None else Noise.shared_across_chunks(q, band, rate)
+        if self.hard_k is None:
+            return banded_attention(band, q, k, v, line, noise)
+        fixed_q, fixed_k = jax.lax.stop_gradient((q, k))
+        best = remember(lambda: self._best(*banded_scores(band, fixed_q, fixed_k, line)))
+        queries, keys, values = (x.reshape(-1, x.shape[-1]) for x in (q, k, v))
+        weights = jax.nn.softmax(scores_of(queries, keys[best], best >= 0))
+        if noise is not None:
+            weights = drop(weights, stir(noise.bits[:, None], jnp.arange(self.hard_k)), noise.rate)
+        return jnp.where(best[:, :1] >= 0, mix(weights, values[best]), values).reshape(v.shape)
+
+    def decode(self, q: jax.Array, k: jax.Array, v: jax.Array, position: jax.Array) -> jax.Array:
+        keys, values = cached("keys", k, position, None), cached("values", v, position, None)
+        seen = self._visit_buckets(q, position)
+
+        def at(cache: jax.Array, seen: jax.Array) -> jax.Array:
+            return jnp.take_along_axis(cache, jnp.maximum(seen, 0)[..., None], axis=2)
+
+        if self.hard_k is not None:
+            seen = self._best(scores_of(q, at(keys, seen), seen >= 0), seen)
+        weights = jax.nn.softmax(scores_of(q, at(keys, seen), seen >= 0))
+        return jnp.where((seen >= 0).any(-1, keepdims=True), mix(weights, at(values, seen)), v)
+
+    @property
+    def _factors(self) -> tuple[int, ...]:
+        return hashing.bucket_factors(self.n_buckets)
+
+    def _line_up(self, q: jax.Array, mask: jax.Array | None) -> Line:
+        # Drawn outside `remember`, so that a replay uses up the same keys.
+        rotation = hashing.rotations(self.n_hashes, q.shape[-1], self._factors)
+
+        def sort() -> tuple[jax.Array, jax.Array]:
+            buckets = hashing.buckets_of(q, rotation, self._factors).swapaxes(2, 3)
+            return hashing.sort_by_bucket(buckets, math.prod(self._factors))
+
+        order, buckets = remember(sort)
+        ranks = jnp.broadcast_to(jnp.arange(order.shape[-1]), order.shape)
+        rank = jnp.put_along_axis(order, order, ranks, -1, inplace=False, mode="promise_in_bounds")
+        groups = [buckets]
+        if mask is not None:
+            groups.append(jnp.take_along_axis(mask[None, :, None], order, -1))
+        return line_up(order, rank, groups)
+
+    def _visit_buckets(self, q: jax.Array, position: jax.Array) -> jax.Array:
+        """Joins the query's buckets: the positions that were there, or -1, [batch, heads, n]."""
+        batch, heads, d_head = q.shape
+        rotation = hashing.rotations(self.n_hashes, d_head, self._factors)
+        buckets = jnp.moveaxis(hashing.buckets_of(q, rotation, self._factors), 0, -1)
+        shape = batch, heads, self.n_hashes, math.prod(self._factors), self.chunk_len
+        members = state("members", lambda: jnp.full(shape, -1, jnp.int32))
+        own = (*jnp.indices(buckets.shape, sparse=True), buckets)
+        seen = members[own]
+        newest = jnp.broadcast_to(position, (*buckets.shape, 1))
+        set_state("members", members.at[own].set(jnp.concatenate([seen[..., 1:], newest], -1)))
+        return seen.reshape(batch, heads, -1)
+
+    def _best(self, scores: jax.Array, ids: jax.Array) -> jax.Array:
+        """[..., n] -> the ids [..., hard_k] of the best distinct keys, then -1."""
+
+        def take_best(scores: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
+            best = jnp.take_along_axis(ids, scores.argmax(-1, keepdims=True), -1)
+            found = jnp.where(scores.max(-1) > HIDDEN, best[..., 0], -1)
+            return jnp.where(ids == best, HIDDEN, scores), found
+
+        return jnp.moveaxis(jax.lax.scan(take_best, scores, length=self.hard_k)[1], 0, -1)

@@ -1,0 +1,49 @@
+"""Normalisation layers."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from ginrail.core import mean_over_devices, mode, param, set_state, state
+from ginrail.layers.initializers import Constant
+from ginrail.ranges import Positive, Rate
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    """Zero mean and unit variance over the last axis, in float32, then a scale and a bias."""
+
+    epsilon: Positive = 1e-5
+    bias: bool = True
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x.astype(jnp.float32)
+        x = x - x.mean(-1, keepdims=True)
+        x = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon)
+        x = x * param("scale", x.shape[-1:], Constant(1.0))
+        return x + param("bias", x.shape[-1:], Constant()) if self.bias else x
+
+
+@dataclass(frozen=True)
+class BatchNorm:
+    """Normalises each feature over the other axes and over all devices.
+
+    Outside training it uses running averages. Each microbatch has its own statistics.
+    """
+
+    momentum: Rate = 0.9
+    epsilon: Positive = 1e-5
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x, features, axes = x.astype(jnp.float32), x.shape[-1:], range(x.ndim - 1)
+        mean = state("mean", lambda: jnp.zeros(features))
+        variance = state("variance", lambda: jnp.ones(features))
+        if mode() == "train":
+            running = {"mean": mean, "variance": variance}
+            mean = mean_over_devices(x.mean(axes))
+            variance = mean_over_devices(jnp.square(x - mean).mean(axes))
+            for name, value in {"mean": mean, "variance": variance}.items():
+                set_state(name, self.momentum * running[name] + (1 - self.momentum) * value)
+        scale = param("scale", features, Constant(1.0)) * jax.lax.rsqrt(variance + self.epsilon)
+        return (x - mean) * scale + param("bias", features, Constant())
