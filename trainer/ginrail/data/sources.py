@@ -1,0 +1,55 @@
+"""What the Trainer asks of a data set."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from ginrail.data.stream import InputName
+
+
+class Share(NamedTuple):
+    """One host's part of every global batch."""
+
+    batch_size: int
+    host: int = 0
+    hosts: int = 1
+
+    @property
+    def rows(self) -> np.ndarray:
+        size = self.batch_size // self.hosts
+        return np.arange(self.host * size, (self.host + 1) * size)
+
+
+class Source(Protocol):
+    """Examples, as a host's rows of batches of (features, target).
+
+    The global batches never depend on the number of hosts, and all hosts get as many.
+    """
+
+    def shuffled(self, share: Share, seed: int, epoch: int, skip: int) -> Iterable[Any]:
+        """One epoch of full batches, after its first `skip` examples."""
+
+    def in_order(self, share: Share, limit: int | None) -> Iterable[Any]:
+        """The first `limit` examples, once each. The feature 'mask' is 0 on filler rows."""
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Source
+    eval: Source | None
+    input_name: InputName
+    # Changes when the examples do, and not when they only move.
+    fingerprint: str
+    description: str
+    # Both splits as one, where the held-out one was cut from the same files.
+    whole: Source | None = None
+    # What one target is, for the progress display.
+    unit: str = "examples"
+
+
+class Data(Protocol):
+    """A description of a data set. Nothing is read before `load`."""
+
+    def load(self) -> Splits: ...

@@ -1,0 +1,70 @@
+"""Optax's optimizers, with annotated arguments. A schedule can set any number here by name."""
+
+from typing import Any
+
+import jax
+import optax
+
+from ginrail.ranges import Count, NonNegative, Positive, Rate
+
+
+def Adam(
+    learning_rate: NonNegative = 1e-3, b1: Rate = 0.9, b2: Rate = 0.999, eps: Positive = 1e-8
+) -> optax.GradientTransformation:
+    """Adam, without weight decay."""
+    return optax.adam(learning_rate, b1, b2, eps)
+
+
+def AdamW(
+    learning_rate: NonNegative = 1e-3,
+    b1: Rate = 0.9,
+    b2: Rate = 0.999,
+    eps: Positive = 1e-8,
+    weight_decay: NonNegative = 0.01,
+) -> optax.GradientTransformation:
+    """Adam with decoupled weight decay, which spares biases and norms."""
+    return optax.adamw(learning_rate, b1, b2, eps, weight_decay=weight_decay, mask=_matrices)
+
+
+def Adafactor(
+    learning_rate: NonNegative = 1e-2,
+    decay_rate: Positive = 0.8,
+    momentum: Rate | None = None,
+    multiply_by_parameter_scale: bool = True,
+    min_dim_size_to_factor: Count = 128,
+) -> optax.GradientTransformation:
+    """Adafactor, which keeps a row and a column of statistics for each large matrix."""
+    return optax.adafactor(
+        learning_rate,
+        min_dim_size_to_factor,
+        decay_rate,
+        multiply_by_parameter_scale=multiply_by_parameter_scale,
+        momentum=momentum,
+    )
+
+
+def RMSProp(
+    learning_rate: NonNegative = 1e-3,
+    decay: Rate = 0.9,
+    eps: Positive = 1e-8,
+    momentum: Rate | None = None,
+) -> optax.GradientTransformation:
+    """RMSProp, with optional momentum."""
+    return optax.rmsprop(learning_rate, decay, eps, momentum=momentum)
+
+
+def SGD(
+    learning_rate: NonNegative = 1e-2,
+    momentum: Rate = 0.9,
+    nesterov: bool = False,
+    weight_decay: NonNegative = 0.0,
+) -> optax.GradientTransformation:
+    """Stochastic gradient descent with momentum. Weight decay spares biases and norms."""
+    return optax.chain(
+        optax.add_decayed_weights(weight_decay, _matrices),
+        optax.sgd(learning_rate, momentum, nesterov),
+    )
+
+
+def _matrices(params: Any) -> Any:
+    return jax.tree.map(lambda x: x.ndim > 1, params)
