@@ -37,3 +37,8 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     by_lower = {candidate.lower(): candidate for candidate in known}
     close = difflib.get_close_matches(name.lower(), by_lower, n=1)
     return f" Did you mean '{by_lower[close[0]]}'?" if close else ""
+
+
+def first_line(error: BaseException) -> str:
+    """Enough of a library's error to quote in one of ours."""
+    return str(error).strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__

@@ -1,5 +1,6 @@
 """Local paths and bucket URLs, behind one interface."""
 
+import itertools
 import os
 from typing import Any
 
@@ -30,3 +31,9 @@ def write_whole(path: epath.Path, content: bytes) -> None:
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)
+
+
+def unused_path(path: epath.Path) -> epath.Path:
+    """The path, or if it is taken, the first of name-2, name-3, ... that isn't."""
+    numbered = (path.with_name(f"{path.stem}-{n}{path.suffix}") for n in itertools.count(2))
+    return next(p for p in itertools.chain([path], numbered) if not p.exists())

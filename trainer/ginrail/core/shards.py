@@ -1,6 +1,7 @@
 """A parameter of which each device holds a part, and which is made whole only while in use."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,3 +29,12 @@ def whole(value: Any) -> jax.Array:
 
 def all_whole(params: Arrays) -> Arrays:
     return {path: whole(value) for path, value in params.items()}
+
+
+def regathering(loss: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes the backward pass gather each weight again. Kept, they'd add up to the whole model."""
+
+    def is_kept(primitive: Any, *_: Any, **__: Any) -> bool:
+        return primitive.name not in ("all_gather", "convert_element_type", "transpose", "reshape")
+
+    return jax.checkpoint(loss, policy=is_kept)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ginrail.data import files, tfds
+from ginrail.data.batches import Batch
 from ginrail.data.indexed import Examples, Indexed, fingerprint
 from ginrail.data.lazy_tensorflow import tensorflow
 from ginrail.data.sources import Splits
@@ -34,6 +35,11 @@ class Text:
         if self.eval_path if from_tfds else self.eval_split:
             raise UsageError("Use Text.eval_path with files, and Text.eval_split with tfds:NAME.")
         return replace(self._from_tfds() if from_tfds else self._from_files(), unit="tokens")
+
+    def blank_batch(self) -> Batch:
+        """One example of the right shapes, without reading anything."""
+        tokens = np.zeros((1, self.seq_len), np.int32)
+        return Batch((tokens,), tokens, tokens.astype(np.float32))
 
     def _from_files(self) -> Splits:
         name = self.path or "Python's standard library"

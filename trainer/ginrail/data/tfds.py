@@ -9,7 +9,7 @@ from typing import Any
 from ginrail.data.lazy_tensorflow import tensorflow, tensorflow_datasets
 from ginrail.data.pipelines import Records
 from ginrail.data.sources import Splits
-from ginrail.errors import UsageError, did_you_mean
+from ginrail.errors import UsageError, did_you_mean, first_line
 
 PREFIX = "tfds:"
 
@@ -21,7 +21,11 @@ def prepared_builder(path: str) -> Any:
         builder = tfds.builder(name)
     except (tfds.core.DatasetNotFoundError, ValueError) as error:
         known = tfds.list_builders(with_community_datasets=False)
-        reason = did_you_mean(name, known) if name.split("/")[0] not in known else _brief(error)
+        reason = (
+            did_you_mean(name, known)
+            if name.split("/")[0] not in known
+            else f" {first_line(error)}."
+        )
         raise UsageError(f"TFDS has no data set '{name}'.{reason}") from None
     if not builder.is_prepared():
         try:
@@ -29,7 +33,7 @@ def prepared_builder(path: str) -> Any:
                 builder.download_and_prepare()
         except Exception as error:
             raise UsageError(
-                f"TFDS couldn't prepare '{name}':{_brief(error)}\n"
+                f"TFDS couldn't prepare '{name}': {first_line(error)}.\n"
                 "Check the network, or point TFDS_DATA_DIR at a folder where it is prepared."
             ) from None
     return builder
@@ -51,7 +55,7 @@ def splits_of(
     except (KeyError, ValueError) as error:
         raise UsageError(
             f"Can't read {' and '.join(names)} of '{builder.name}', which has the splits "
-            f"{', '.join(info.splits)}:{_brief(error)}"
+            f"{', '.join(info.splits)}: {first_line(error)}."
         ) from None
 
     def source(split: str) -> Records:
@@ -89,7 +93,3 @@ def require_feature(builder: Any, name: str, binding: str) -> Any:
             f"Set {binding} to one of {', '.join(features.keys())}."
         )
     return features[name]
-
-
-def _brief(error: Exception) -> str:
-    return " " + str(error).strip().partition("\n")[0][:200]

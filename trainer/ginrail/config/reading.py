@@ -1,0 +1,124 @@
+"""From files and flags to statements, with gin's own parser."""
+
+import io
+import re
+import tokenize
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+from gin import config_parser
+
+from ginrail.config.statements import Binding, Import, Macro, Reference, located
+from ginrail.errors import UsageError, did_you_mean, first_line
+from ginrail.paths import as_path
+
+_PACKAGE = Path(__file__).parents[1]
+# In the package once installed, and at the root of a checkout.
+SHIPPED = (
+    _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1] / "configs"
+)
+
+_STRING_OR_COMMENT = (
+    r"""("{3}[\s\S]*?"{3}|'{3}[\s\S]*?'{3}|"(?:\\.|[^"\n])*"|'(?:\\.|[^'\n])*'|#.*)"""
+)
+_OTHER_SPELLINGS = {"true": "True", "false": "False", "inf": "%inf"}
+_SPELLING = re.compile(rf"{_STRING_OR_COMMENT}|(?<![\w@%./-])(true|false|inf)(?![\w./]|\s*=)")
+
+
+def read_file(name: str, including: tuple[epath.Path, ...] = ()) -> Iterator[Binding | Import]:
+    """The statements of a file, with its includes in their place."""
+    path = _locate(name, including)
+    for statement in _parse(_text_of(path), lambda line: f"{path}:{line}"):
+        where = f"{path}:{statement.location.line_num}"
+        if isinstance(statement, config_parser.IncludeStatement):
+            with located(where):
+                _locate(statement.filename, (*including, path))
+            yield from read_file(statement.filename, (*including, path))
+        elif isinstance(statement, config_parser.ImportStatement):
+            yield _import(statement, str(path.parent), where)
+        elif isinstance(statement, config_parser.BindingStatement):
+            yield Binding(*statement[:4], where)
+
+
+def read_flag(text: str) -> Binding:
+    """'A.b=1'. A value that isn't gin's syntax, and doesn't try to be, is a string."""
+    key, equals, value = map(str.strip, text.partition("="))
+    where = f"--gin.{key}"
+    if not equals or not re.fullmatch(r"[\w./]+", key):
+        raise UsageError(f"'{text}' is no binding. Write it as --gin.Trainer.steps=100.")
+    try:
+        statements = list(_parse(f"{key} = {value}", lambda line: where))
+    except UsageError:
+        if value.startswith(tuple("@%[({'\"")):
+            raise
+        statements = list(_parse(f"{key} = {value!r}", lambda line: where))
+    if len(statements) > 1:
+        raise UsageError(f"{where} has several bindings. Give each its own flag.")
+    return Binding(*statements[0][:4], where)
+
+
+class _Delegate(config_parser.ParserDelegate):
+    def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> Reference:
+        scope, _, selector = scoped_configurable_name.rpartition("/")
+        return Reference(scope, selector, evaluate)
+
+    def macro(self, macro_name: str) -> Macro:
+        return Macro(macro_name)
+
+
+def _parse(text: str, where: Any) -> list[Any]:
+    text = _SPELLING.sub(lambda match: match[1] or _OTHER_SPELLINGS[match[2]], text)
+    statements: list[Any] = []
+    try:
+        for statement in config_parser.ConfigParser(io.StringIO(text + "\n"), _Delegate()):
+            statements.append(statement)
+    except (SyntaxError, tokenize.TokenError, ValueError, TypeError) as error:
+        lines = text.splitlines()
+        after = statements[-1].location.line_num if statements else 0
+        starts = [n for n, line in enumerate(lines, 1) if n > after and re.match(r"\w", line)]
+        line = getattr(error, "lineno", None) or min(starts, default=1)
+        line = line if line <= len(lines) else min(starts, default=len(lines))
+        raise UsageError(
+            f"{where(line)}: Can't read this. Put strings in quotes, close all brackets, and "
+            f"write @ before a configurable and % before a macro.\n"
+            f"  {lines[line - 1].strip()[:200]}"
+        ) from None
+    return statements
+
+
+def _import(statement: Any, folder: str, where: str) -> Import:
+    if statement.module.startswith("__gin__"):
+        raise UsageError(f"{where}: Dynamic registration isn't supported. Use @gin.configurable.")
+    return Import(statement.module, folder, where)
+
+
+def _locate(name: str, including: tuple[epath.Path, ...]) -> epath.Path:
+    """Beside the including file, then as a path, then among the shipped configs."""
+    places = [path.parent / name for path in including[-1:]] + [name, SHIPPED / name]
+    found = [path for path in map(as_path, places) if path.exists() and not path.is_dir()]
+    # A user's reformer.gin can include the shipped one of that name.
+    if path := next((path for path in found if path not in including), None):
+        return path
+    if found:
+        circle = " -> ".join(path.name for path in (*including, found[0]))
+        raise UsageError(f"The includes go in a circle: {circle}. Remove one.")
+    shipped = sorted(path.name for path in SHIPPED.glob("*.gin"))
+    folder = as_path(places[0]).parent
+    beside = [path.name for path in folder.glob("*.gin")] if folder.exists() else []
+    hint = did_you_mean(Path(name).name, {*beside, *shipped} - {p.name for p in including})
+    raise UsageError(
+        f"The config {name} doesn't exist.{hint or ' These are shipped: ' + ', '.join(shipped)}"
+    )
+
+
+def _text_of(path: epath.Path) -> str:
+    try:
+        content = path.read_bytes()
+        text = content.decode(
+            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        )
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"Can't read {path}: {first_line(error)}. Save it as UTF-8.") from None
+    return re.sub(r"\r\n?", "\n", text)

@@ -1,0 +1,180 @@
+"""Saving and reading checkpoints, with Orbax."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+from etils import epath
+
+from ginrail.core.frame import Arrays
+from ginrail.errors import Diverged, RunFailure, Stop, first_line
+from ginrail.training import hosts
+from ginrail.training.checksums import summarize
+from ginrail.training.record import Record
+from ginrail.training.state import TrainState
+
+
+class Damaged(Exception):
+    """A checkpoint can't be trusted."""
+
+
+class Saver:
+    """Writes in the background, and keeps the latest few checkpoints and the best."""
+
+    def __init__(self, directory: epath.Path, keep: int, timeout: float) -> None:
+        self._directory, self._keep, self._timeout = directory, keep, timeout
+        self._step, self._best = 0, 0.0
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=self,
+            async_options=ocp.AsyncOptions(timeout_secs=max(1, round(timeout))),
+        )
+        self._manager = self._guarded(lambda: ocp.CheckpointManager(directory, options=options))
+
+    def save(self, state: TrainState, record: Record) -> None:
+        self.wait()
+        arrays = {name: _plain(x) for name, x in state.by_name().items()}
+        table = {}
+        for name, (checksum, finite) in summarize(arrays).items():
+            if name.startswith("params/") and not finite:
+                raise Diverged(
+                    f"By step {record.step}, '{name}' had overflowed, so nothing was saved. "
+                    "Lower the learning rate."
+                )
+            x = arrays[name]
+            table[name] = {"shape": x.shape, "dtype": x.dtype.name, "checksum": int(checksum)}
+        sealed = replace(record, constants=state.variables.constants, arrays=table).sealed()
+        items = ocp.args.Composite(
+            record=ocp.args.JsonSave(sealed), arrays=ocp.args.PyTreeSave(_with_elements(arrays))
+        )
+        self._step, self._best = record.step, (record.best_evaluation or {}).get("step", 0)
+        if not self._guarded(lambda: self._manager.save(record.step, args=items)):
+            raise RunFailure(f"{self._directory} has a later checkpoint than step {record.step}.")
+
+    def check(self) -> None:
+        """Raises if the save under way has failed."""
+        self._guarded(self._manager.check_for_errors)
+
+    def wait(self) -> None:
+        self._guarded(self._manager.wait_until_finished)
+
+    def close(self) -> None:
+        self._guarded(self._manager.close)
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        """Orbax's preservation policy. It deletes the others once the new one is complete."""
+        kept = {*sorted(c.step for c in checkpoints)[-self._keep :], self._best}
+        return [checkpoint.step in kept for checkpoint in checkpoints]
+
+    def _guarded(self, action: Callable[[], Any]) -> Any:
+        """Runs on a thread that can be abandoned, since a file system can hang for hours."""
+        outcome: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(action())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        try:
+            return outcome.result(self._timeout)
+        except Exception as error:
+            slow = f"it took over {self._timeout:g} s (Trainer.checkpoint_timeout)"
+            raise RunFailure(
+                f"Couldn't save step {self._step} in {self._directory}: "
+                f"{slow if isinstance(error, TimeoutError) else _reason(error)}.\n"
+                "Earlier checkpoints are intact. Fix the cause and run the same command to resume."
+            ) from error
+
+
+def is_finished(path: epath.Path) -> bool:
+    """Whether the save that wrote this folder reached its end."""
+    return path.name.isdecimal() and ocp.utils.is_checkpoint_finalized(path)
+
+
+def read_record(path: epath.Path) -> Record:
+    with _reading():
+        # The Saver's manager will read this of every checkpoint, and fail if it can't.
+        found = ocp.step.standard_name_format().find_step(path.parent, int(path.name))
+        _ = found.commit_timestamp
+        record = Record.unsealed(ocp.JsonCheckpointHandler().restore(path / "record"), path)
+        if record.step != int(path.name):
+            raise ValueError(f"it holds step {record.step}")
+    return record
+
+
+def read_arrays(path: epath.Path, record: Record, wanted: Arrays) -> Arrays:
+    """Reads arrays straight into the shapes and shardings `wanted`, and verifies them."""
+    plain = {name: _plain_shape(x) for name, x in wanted.items()}
+    arrays = {name: jnp.zeros_like(x, device=x.sharding) for name, x in plain.items() if not x.size}
+    with _reading():
+        item = _with_elements(plain)
+        arguments = ocp.args.PyTreeRestore(
+            item, ocp.checkpoint_utils.construct_restore_args(item), partial_restore=True
+        )
+        arrays |= ocp.PyTreeCheckpointHandler().restore(path / "arrays", args=arguments)
+        if absent := [name for name in plain if not isinstance(arrays.get(name), jax.Array)]:
+            raise ValueError(f"it lacks '{absent[0]}'")
+    for name, summary in summarize(arrays).items():
+        if summary.checksum != record.arrays[name]["checksum"]:
+            raise Damaged(f"'{name}' doesn't match its checksum")
+    return {
+        name: jax.random.wrap_key_data(arrays[name]) if _is_key(x) else arrays[name]
+        for name, x in wanted.items()
+    }
+
+
+def misfits(record: Record, wanted: Arrays) -> Iterator[str]:
+    """Why arrays can't be read from this checkpoint: Orbax would cast or cut them silently."""
+    for name, x in wanted.items():
+        needed = f"{_plain_shape(x).dtype.name}{list(_plain_shape(x).shape)}"
+        if (entry := record.arrays.get(name)) is None:
+            yield f"it has no '{name}'"
+        elif (stored := f"{entry['dtype']}{list(entry['shape'])}") != needed:
+            yield f"its '{name}' is {stored}, not {needed}"
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    """Damage raises errors of any type, and perhaps on one host alone."""
+    problem = None
+    try:
+        yield
+    except Stop:
+        raise
+    except Exception as error:
+        problem = _reason(error)
+    if hosts.anyone(problem is not None):
+        raise Damaged(problem or "another host couldn't read it")
+
+
+def _reason(error: BaseException) -> str:
+    """The error at the root, without TensorStore's pages of detail."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    if "No space left on device" in str(error):
+        return "the disk is full (No space left on device)"
+    return first_line(error)
+
+
+def _with_elements(arrays: Arrays) -> Arrays:
+    # Orbax refuses arrays of size 0. The record has their shapes.
+    return {name: x for name, x in arrays.items() if x.size}
+
+
+def _is_key(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _plain(x: Any) -> Any:
+    return jax.random.key_data(x) if _is_key(x) else x
+
+
+def _plain_shape(x: Any) -> Any:
+    return jax.eval_shape(_plain, x).update(sharding=x.sharding) if _is_key(x) else x

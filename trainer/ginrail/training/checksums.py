@@ -1,0 +1,31 @@
+"""A checksum of each array, made where it lies: Orbax restores flipped bits without a word."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ginrail.core.frame import Arrays
+from ginrail.core.keys import stir
+
+
+class Summary(NamedTuple):
+    checksum: Any
+    finite: Any
+
+
+def summarize(arrays: Arrays) -> dict[str, Summary]:
+    # One call for each, since arrays of one shape then share a compilation.
+    return jax.device_get({name: _summary(x) for name, x in sorted(arrays.items())})
+
+
+@jax.jit
+def _summary(x: jax.Array) -> Summary:
+    """The sum of a hash of each word and its index: any change to one word changes it, and no
+    layout over devices does."""
+    bits = min(32, 8 * x.dtype.itemsize)
+    words = x if x.dtype == bool else jax.lax.bitcast_convert_type(x, jnp.dtype(f"uint{bits}"))
+    place = jnp.ones((1,) * words.ndim, jnp.uint32)
+    for index in jnp.indices(words.shape, sparse=True):
+        place = stir(place, index)
+    return Summary(stir(place, words).sum(dtype=jnp.uint32), jnp.isfinite(x).all())

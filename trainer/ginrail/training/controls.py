@@ -1,0 +1,106 @@
+"""Nontrainable parameters: from the schedules to the optimizer and the model's state."""
+
+import contextlib
+import inspect
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import gin
+import numpy as np
+import optax
+
+from ginrail.errors import UsageError, did_you_mean
+from ginrail.optim.schedules import History
+from ginrail.training.recipe import Recipe
+
+Entries = Mapping[str, float]
+
+
+class Controls:
+    def __init__(self, recipe: Recipe) -> None:
+        self._schedules: Any = recipe.schedule
+        self._optimizer = recipe.optimizer
+        self._renames = dict(recipe.nontrainable_param_map or {})
+        self._is_factory = callable(recipe.optimizer)
+        self._arguments = inspect.signature(recipe.optimizer).parameters if self._is_factory else {}
+        # With an evaluation in it, so that a schedule that reads one fails now if it ever will.
+        history = [dict.fromkeys(["step", "loss", *recipe.metrics], 1.0)]
+        self._names = set(self._merged(history, 1))
+
+    def entries(self, history: History, step: int) -> dict[str, float]:
+        entries = self._merged(history, step)
+        if set(entries) != self._names:
+            raise UsageError(
+                f"The schedule gives {sorted(entries)} at step {step}, but gave "
+                f"{sorted(self._names)} at step 1. Return the same names at every step."
+            )
+        return entries
+
+    def hyperparameters(self, entries: Entries) -> dict[str, np.float32]:
+        return {name: np.float32(x) for name, x in entries.items() if name in self._arguments}
+
+    def optimizer(self, hyperparameters: Mapping[str, Any]) -> optax.GradientTransformation:
+        """Built inside the step from traced values, so that any optimizer can be scheduled."""
+        return self._optimizer(**hyperparameters) if self._is_factory else self._optimizer
+
+    def entry_for(self, key: str) -> str:
+        """The entry that a state key takes: its last part, unless the map lists an ending of it."""
+        endings = _endings(key)
+        return next((self._renames[end] for end in endings if end in self._renames), endings[-1])
+
+    def check_reach(self, state_keys: Collection[str]) -> None:
+        """Refuses whatever would otherwise be ignored without a word."""
+        endings = {ending for key in state_keys for ending in _endings(key)}
+        for key, name in self._renames.items():
+            if key not in endings:
+                raise UsageError(
+                    f"Trainer.nontrainable_param_map lists '{key}', but the model has no such "
+                    "state." + (did_you_mean(key, endings) or _DROPOUT_HINT)
+                )
+            if name not in self._names:
+                raise UsageError(
+                    f"Trainer.nontrainable_param_map gives '{key}' the entry '{name}', which no "
+                    "schedule sets." + (did_you_mean(name, self._names) or " Add one that does.")
+                )
+        reached = {*self._arguments, *map(self.entry_for, state_keys)}
+        for name in sorted(self._names - reached):
+            hint = _DROPOUT_HINT if "dropout" in name else ""
+            if not self._is_factory:
+                hint += " To schedule the optimizer, pass the function that builds it, uncalled."
+            raise UsageError(
+                f"The schedule's entry '{name}' reaches nothing: it is no argument of the "
+                f"optimizer and no state of the model.{did_you_mean(name, reached)}{hint}"
+            )
+        for name in sorted(self._names & self._bound_arguments()):
+            raise UsageError(
+                f"{self._optimizer.__name__}.{name} is bound, but the schedule overrides it. Set "
+                "it on the schedule, as in MultifactorSchedule.constant, or drop the schedule."
+            )
+
+    def _merged(self, history: History, step: int) -> dict[str, float]:
+        merged: dict[str, float] = {}
+        for schedule in self._schedules:
+            entries = schedule(history, step)
+            if not isinstance(entries, Mapping):
+                raise UsageError("A schedule must return a dict, such as {'learning_rate': 0.1}.")
+            for name, value in entries.items():
+                if name in merged:
+                    raise UsageError(f"Two schedules set '{name}'. Give each its own name.")
+                if not math.isfinite(value) or ("dropout" in name and not 0 <= value < 1):
+                    raise UsageError(f"The schedule sets {name} to {value} at step {step}. Fix it.")
+                merged[name] = float(value)
+        return merged
+
+    def _bound_arguments(self) -> set[str]:
+        with contextlib.suppress(ValueError, TypeError):  # gin doesn't know this optimizer.
+            return set(gin.get_bindings(self._optimizer, resolve_references=False))
+        return set()
+
+
+_DROPOUT_HINT = " Dropout has a state only if its rate is a number: use 0.0 in place of None."
+
+
+def _endings(key: str) -> list[str]:
+    parts = key.split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]

@@ -1,0 +1,114 @@
+"""Choosing the newest checkpoint that is sound."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+
+from ginrail.core import Variables
+from ginrail.core.variables import frozen
+from ginrail.errors import RunFailure, UsageError
+from ginrail.paths import unused_path
+from ginrail.training import checkpoints, hosts
+from ginrail.training.checkpoints import Damaged
+from ginrail.training.console import warn
+from ginrail.training.record import Record
+from ginrail.training.state import TrainState
+
+SET_ASIDE = "set_aside"
+
+# From a checkpoint's record to the shapes and shardings to read. It may refuse the record.
+Wanted = Callable[[Record], TrainState]
+
+
+def restore(directory: epath.Path, wanted: Wanted, tidy: bool) -> tuple[TrainState, Record] | None:
+    """None if nothing was ever saved. With `tidy`, what isn't sound is moved out of the way."""
+    paths = sorted(directory.iterdir()) if directory.exists() else []
+    paths = [path for path in paths if path.name[0].isdecimal()]
+    finished = [path for path in paths if checkpoints.is_finished(path)]
+    faults, found = {}, None
+    for path in sorted(finished, key=lambda path: -int(path.name)):
+        try:
+            record = checkpoints.read_record(path)
+            found = found or (_read(path, record, wanted(record)), record)
+        except Damaged as damage:
+            faults[path] = f"is damaged: {damage}"
+    if finished and not found:
+        raise RunFailure(
+            f"No checkpoint in {directory} is sound, and all were left as they are.\n"
+            + "".join(f"  {path.name} {fault}\n" for path, fault in faults.items())
+            + "Restore one from a backup, or start anew in another --output_dir."
+        )
+    if not tidy:
+        for path, fault in faults.items():
+            warn(f"Checkpoint {path} {fault}. Passing over it.")
+        return found
+    faults |= {path: "is unfinished" for path in paths if path not in finished and _is_ours(path)}
+    with hosts.together():
+        pass  # No host is still listing.
+    with hosts.together():
+        for path, fault in faults.items() if hosts.is_primary() else ():
+            warn(f"Checkpoint {path.name} {fault}. Moved it to {_set_aside(path)}.")
+    return found
+
+
+def stored_shapes(record: Record) -> TrainState:
+    """The model's variables as the checkpoint has them, so that no data is needed to read it."""
+
+    def under(prefix: str) -> dict[str, Any]:
+        return {
+            name.removeprefix(prefix): jax.ShapeDtypeStruct(x["shape"], jnp.dtype(x["dtype"]))
+            for name, x in record.arrays.items()
+            if name.startswith(prefix)
+        }
+
+    return TrainState(Variables(under("params/"), under("state/"), _constants(record)))
+
+
+def _read(path: epath.Path, record: Record, shapes: TrainState) -> TrainState:
+    variables = shapes.variables
+    # A control's value belongs to the config, which may have changed it, or added the control.
+    defaults = {
+        key: variables.constants[key] for key in variables.state.keys() & variables.constants
+    }
+    controls = {f"state/{key}": np.float32(value) for key, value in defaults.items()}
+    wanted = {name: x for name, x in shapes.by_name().items() if name not in controls}
+    problems = list(checkpoints.misfits(record, wanted))
+    problems += [
+        f"the model has no '{name}'"
+        for name in record.arrays
+        if name.startswith("params/") and name not in wanted
+    ]
+    if problems:
+        raise UsageError(
+            f"Checkpoint {path} doesn't fit this model and optimizer: {problems[0]}, among "
+            f"{len(problems)} difference(s). Undo the change, or use another --output_dir."
+        )
+    everywhere = {name: shapes.by_name()[name].sharding for name in controls}
+    arrays = checkpoints.read_arrays(path, record, wanted) | jax.device_put(controls, everywhere)
+    state = shapes.filled(arrays)
+    constants = variables.constants | _constants(record) | defaults
+    constants = {key: constants[key] for key in variables.constants}
+    return state._replace(variables=replace(state.variables, constants=constants))
+
+
+def _constants(record: Record) -> dict[str, Any]:
+    return {key: frozen(value) for key, value in record.constants.items()}
+
+
+def _is_ours(path: epath.Path) -> bool:
+    """A user's own copy, such as 500.backup, stays where it is."""
+    return path.name.isdecimal() or "orbax-checkpoint-tmp" in path.name
+
+
+def _set_aside(path: epath.Path) -> epath.Path:
+    target = unused_path(path.parent / SET_ASIDE / path.name.partition(".")[0])
+    with contextlib.suppress(FileExistsError):
+        target.parent.mkdir()
+    path.rename(target)
+    return target

@@ -1,0 +1,92 @@
+"""The state from which a command starts: new, resumed, or only the weights."""
+
+import json
+from dataclasses import replace
+
+import gin
+
+from ginrail.data.batches import Position, training_batches
+from ginrail.data.sources import Splits
+from ginrail.errors import UsageError
+from ginrail.training import changes, console, hosts
+from ginrail.training.program import Program
+from ginrail.training.recipe import Recipe
+from ginrail.training.record import Record
+from ginrail.training.restoring import restore, stored_shapes
+from ginrail.training.run_folder import RunFolder, devices_at_hand
+from ginrail.training.settings import settings_of
+from ginrail.training.state import TrainState
+
+
+class Start:
+    """Making one checks the model against the data, before anything is written or compiled."""
+
+    def __init__(self, recipe: Recipe, program: Program, splits: Splits) -> None:
+        self._recipe, self._program, self._splits = recipe, program, splits
+        self._batch, _ = next(training_batches(splits, program.share(), recipe.seed, Position()))
+        self._shapes = program.shapes(self._batch)
+        self._settings = settings_of(recipe)
+        self._changes: list[str] = []
+        portable = {
+            k: v for k, v in self._settings.items() if not k.endswith(("path", "_dir", "folders"))
+        }
+        hosts.require_alike("config", json.dumps(portable, sort_keys=True))
+        hosts.require_alike("data", splits.fingerprint)
+
+    def in_folder(self, folder: RunFolder, accept_changes: bool) -> tuple[TrainState, Record]:
+        recipe, fingerprint = self._recipe, self._splits.fingerprint
+
+        def reviewed(stored: Record) -> TrainState:
+            self._changes = changes.review(stored, self._settings, fingerprint, accept_changes)
+            return self._shapes
+
+        state, record = restore(folder.checkpoints, reviewed, tidy=True) or (None, Record())
+        if state is not None and record.step >= recipe.steps:
+            console.say(
+                f"The run in {folder.path} is already finished, at step {record.step}. "
+                "To train it further, raise Trainer.steps."
+            )
+            return state, record
+        devices = devices_at_hand()
+        console.say(console.summary(recipe, self._shapes, self._splits.description, devices))
+        if state is None:
+            state = self._program.initialize(self._shapes, self._batch)
+        else:
+            self._announce(record, folder)
+        with hosts.together():
+            if hosts.is_primary():
+                folder.describe(_config_text(), record.step, fingerprint)
+        return state, replace(record, settings=self._settings, fingerprint=fingerprint)
+
+    def _announce(self, record: Record, folder: RunFolder) -> None:
+        lines, devices = self._changes, devices_at_hand()
+        if (before := folder.description().get("devices", devices)) != devices:
+            lines.append(
+                "devices: " + " -> ".join(map(console.describe_devices, [before, devices]))
+            )
+        if lines:
+            upcoming = self._program.controls.entries(record.history, record.step + 1)
+            lines += changes.jumps(record.entries, upcoming)
+        console.say(
+            f"Resuming from step {record.step}, with its optimizer state and place in the data."
+            + "".join(f"\n  {line}" for line in lines)
+        )
+
+
+def weights_in(folder: RunFolder, program: Program) -> tuple[TrainState, Record]:
+    """From the latest sound checkpoint. It changes nothing, so the run may still be training."""
+    folder.description()
+    found = restore(
+        folder.checkpoints, lambda r: stored_shapes(r).placed_shapes(program.layout), tidy=False
+    )
+    if found is None:
+        raise UsageError(f"{folder.path} has no checkpoint yet. Train there first.")
+    return found
+
+
+def _config_text() -> str:
+    text = gin.config_str(max_line_length=100)
+    lines = [line for line in text.splitlines() if not line.startswith("#")]
+    if not any(line.startswith("Trainer.model ") for line in lines):
+        lines.insert(0, "# This run was set up in Python, so these bindings don't reproduce it.")
+    return "\n".join(lines).strip() + "\n"

@@ -1,0 +1,148 @@
+"""The pure functions of a run: the first state, one update, and one batch of evaluation."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from ginrail.core import Variables, transform
+from ginrail.core.frame import Arrays
+from ginrail.core.shards import regathering
+from ginrail.data.batches import Batch
+from ginrail.training.controls import Controls
+from ginrail.training.devices import AXIS, Layout
+from ginrail.training.metrics import Scored, Total
+from ginrail.training.recipe import Recipe
+from ginrail.training.state import TrainState
+
+
+class Moment(NamedTuple):
+    """What changes between steps or trials. It is traced, so that no change recompiles."""
+
+    seed: Any
+    step: Any
+    hyperparameters: dict[str, Any]
+    first_example: Any
+
+    def key(self) -> jax.Array:
+        return jax.random.fold_in(jax.random.key(self.seed), self.step)
+
+
+class Report(NamedTuple):
+    loss: Any
+    weight: Any
+    gradient_norm: Any
+    # For each of `watched`, whether it was finite. The update was made only if all were.
+    finite: Any
+
+
+def watched(variables: Variables) -> list[str]:
+    return [
+        "the loss",
+        *(f"the gradient of '{path}'" for path in sorted(variables.params)),
+        *(f"the state '{path}'" for path in sorted(variables.state)),
+        "the gradient's norm",
+    ]
+
+
+class Steps:
+    def __init__(self, recipe: Recipe, controls: Controls, layout: Layout) -> None:
+        self._recipe, self._controls, self._layout = recipe, controls, layout
+        model, dtype, chunk_size = recipe.model, jnp.dtype(recipe.precision), recipe.loss_chunk_size
+        self._model = transform(model, dtype)
+        self._loss = transform(Scored(model, {"loss": recipe.loss}, chunk_size), dtype)
+        metrics = {"loss": recipe.loss, **recipe.metrics}
+        self._metrics = transform(Scored(model, metrics, chunk_size), dtype)
+
+    def initialize(self, moment: Moment, batch: Batch) -> TrainState:
+        variables = self._model.init(moment.key(), *batch.inputs)
+        optimizer = self._controls.optimizer(moment.hyperparameters)
+        return TrainState(variables, optimizer.init(variables.params))
+
+    def update(self, old: TrainState, moment: Moment, batch: Batch) -> tuple[TrainState, Report]:
+        gradients, ((loss, weight), model_state) = self._layout.per_device(self._gradients, True)(
+            old.variables, moment, batch
+        )
+        loss, gradients = jax.tree.map(
+            lambda x: x / jnp.where(weight == 0, 1, weight), (loss, gradients)
+        )
+        squares = [jnp.square(g).sum() for g in jax.tree.leaves(gradients)]
+        norm = jnp.sqrt(sum(squares))
+        if (limit := self._recipe.clip_norm) is not None:
+            gradients = jax.tree.map(lambda g: g * (limit / jnp.maximum(norm, limit)), gradients)
+
+        optimizer, params = self._controls.optimizer(moment.hyperparameters), old.variables.params
+        updates, optimizer_state = optimizer.update(gradients, old.optimizer, params)
+        params = optax.apply_updates(params, updates)
+        new = TrainState(replace(old.variables, params=params, state=model_state), optimizer_state)
+
+        states = jax.tree.leaves(jax.tree.map(_stayed_finite, model_state, old.variables.state))
+        finite = jnp.stack([*map(jnp.isfinite, [loss, *squares]), *states, jnp.isfinite(norm)])
+        kept = jax.tree.map(lambda a, b: jnp.where(finite.all(), a, b), new, old)
+        return kept, Report(loss, weight, norm, finite)
+
+    def evaluate(self, variables: Variables, moment: Moment, batch: Batch) -> dict[str, Total]:
+        return self._layout.per_device(self._totals, False)(variables, moment, batch)[1]
+
+    def _gradients(self, variables: Variables, moment: Moment, batch: Batch) -> tuple[Arrays, Any]:
+        """Of the loss summed over this device's examples."""
+
+        def loss(params: Arrays, state: Arrays, first: jax.Array, batch: Batch) -> tuple[Any, Any]:
+            totals, new = self._loss.apply(
+                replace(variables, params=params, state=state),
+                moment.key(),
+                batch,
+                mode="train",
+                first_example=first,
+                axis_name=AXIS,
+            )
+            return totals["loss"][0], (totals["loss"], new.state)
+
+        def microbatch(state: Arrays, first: jax.Array, batch: Batch) -> tuple[Any, Arrays]:
+            gradient = jax.grad(regathering(loss) if self._recipe.sharded else loss, has_aux=True)
+            gradients, (total, state) = gradient(variables.params, state, first, batch)
+            return (gradients, total), state
+
+        zeros = jax.tree.map(jnp.zeros_like, (variables.params, (jnp.float32(0),) * 2))
+        (gradients, total), state = self._accumulate(microbatch, zeros, variables, moment, batch)
+        learnt = {
+            path: jax.lax.pmean(x, AXIS)
+            for path, x in state.items()
+            if path not in variables.constants and jnp.issubdtype(x.dtype, jnp.inexact)
+        }
+        return gradients, (jax.lax.psum(total, AXIS), state | learnt)
+
+    def _totals(self, variables: Variables, moment: Moment, batch: Batch) -> tuple[Arrays, Any]:
+        def microbatch(state: Arrays, first: jax.Array, batch: Batch) -> tuple[Any, Arrays]:
+            totals, _ = self._metrics.apply(
+                variables, moment.key(), batch, first_example=first, axis_name=AXIS
+            )
+            return totals, state
+
+        zeros = dict.fromkeys(["loss", *self._recipe.metrics], (jnp.float32(0),) * 2)
+        totals, _ = self._accumulate(microbatch, zeros, variables, moment, batch)
+        return {}, jax.lax.psum(totals, AXIS)
+
+    def _accumulate(
+        self, microbatch: Any, zeros: Any, variables: Variables, moment: Moment, batch: Batch
+    ) -> tuple[Any, Arrays]:
+        """Sums `microbatch(state, first example, batch) -> (sums, state)` over the microbatches."""
+        count, rows = self._recipe.microbatches, len(batch.target)
+        first = moment.first_example + jax.lax.axis_index(AXIS) * rows
+        if count == 1:
+            return microbatch(variables.state, first, batch)
+
+        def add(carry: Any, item: Any) -> tuple[Any, None]:
+            sums, state = microbatch(carry[1], *item)
+            return (jax.tree.map(jnp.add, carry[0], sums), state), None
+
+        parts = jax.tree.map(lambda x: x.reshape(count, rows // count, *x.shape[1:]), batch)
+        firsts = first + jnp.arange(count) * (rows // count)
+        return jax.lax.scan(add, (zeros, variables.state), (firsts, parts))[0]
+
+
+def _stayed_finite(new: jax.Array, old: jax.Array) -> jax.Array:
+    # A layer may start a state at infinity on purpose.
+    return (jnp.isfinite(new) | (new == old)).all()
