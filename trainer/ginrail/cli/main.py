@@ -74,7 +74,7 @@ def _lost_host(error: Exception) -> str | None:
     if _is_joined() and any(word in str(error) for word in ("Gloo", "NCCL", "UNAVAILABLE")):
         return (
             f"Error: Lost contact with another host ({first_line(error)}).\n"
-            "Its output may say why. Run the same command on all hosts to resume from the last checkpoint."
+            "Its output may say why. To resume, run the same command on all hosts."
         )
     return None
 

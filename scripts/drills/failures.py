@@ -1,0 +1,75 @@
+"""Hosts that die, fail or lag, and a disk that fills up."""
+
+import random
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from drills.processes import FAULTY, losses, saved_steps, train, train_on_hosts, trainer
+
+FLAGS = [FAULTY, *trainer(steps=30, checkpoint_every=5)]
+
+
+def run(scratch: Path, rng: random.Random, short: bool) -> Iterator[str]:
+    # Longer than the heartbeat's time-out, and than Gloo waits for a connection.
+    lag = 45 if short else 130
+    hosts = train_on_hosts(scratch / "slow", *FLAGS, envs=[{}, {"FAULT": f"sleep{lag}@2"}])
+    for host in hosts:
+        host.ends(0)
+    expected = losses(scratch / "slow")
+    yield f"a host that lags by {lag} s: all wait, and finish"
+
+    for name, victim, kind in [
+        ("a killed worker", 1, "SIGKILL"),
+        ("a killed coordinator", 0, "SIGKILL"),
+        ("an exception on one host", 1, "raise"),
+        ("a frozen worker", 1, "SIGSTOP"),
+    ]:
+        folder = scratch / name
+        envs = [{"FAULT": f"{kind}@{rng.randint(16, 25)}"} if i == victim else {} for i in (0, 1)]
+        hosts = train_on_hosts(folder, *FLAGS, envs=envs)
+        survivor = hosts[1 - victim].ends()
+        seconds = time.time() - float(hosts[victim].stdout.split()[-1])
+        assert survivor.popen.returncode != 0 and seconds < 60, f"{name}: took {seconds} s"
+        assert "another host" in survivor.stderr or "another task" in survivor.stderr
+        if kind == "raise":
+            assert "A planted failure" in hosts[victim].ends(1).stderr
+        hosts[victim].popen.kill()
+        resumed = [host.ends(0) for host in train_on_hosts(folder, *FLAGS, envs=[{}, {}])]
+        assert "Resuming from step" in resumed[0].stderr and losses(folder) == expected
+        status = survivor.popen.returncode
+        yield f"{name}: the other ends in {seconds:.0f} s with status {status}; resumed exactly"
+
+    # In a mount namespace of its own, so that it needs no root and leaves nothing mounted.
+    command = ["unshare", "--map-root-user", "--mount", sys.executable, "-m", __name__, scratch]
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[1])
+    yield "a full disk: status 1 and a message, no checkpoint lost; resumed exactly once freed"
+
+
+def full_disk(scratch: Path) -> None:
+    disk = scratch / "disk"
+    disk.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk], check=True)
+    folder, flags = disk / "run", [*FLAGS, *trainer(keep_checkpoints=1, eval_every=5)]
+    train(scratch / "unbroken", *flags).ends(0)
+    train(folder, *flags, *trainer(steps=10)).ends(0)
+    before = saved_steps(folder)
+    # First with room for logs but not for a checkpoint, then with none at all.
+    for number, room in enumerate([200_000, 0]):
+        (disk / f"filler{number}").write_bytes(bytes(max(0, shutil.disk_usage(disk).free - room)))
+        process = train(folder, *flags).ends(1, 2)
+        assert "No space left" in process.stderr and "Traceback" not in process.stderr, (
+            process.stderr
+        )
+        assert process.popen.returncode == 1 and saved_steps(folder) == before
+    for filler in disk.glob("filler*"):
+        filler.unlink()
+    assert "Resuming from step 10" in train(folder, *flags).ends(0).stderr
+    assert losses(folder) == losses(scratch / "unbroken")
+
+
+if __name__ == "__main__":
+    full_disk(Path(sys.argv[1]))

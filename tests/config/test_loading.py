@@ -1,0 +1,92 @@
+import math
+
+import gin
+import pytest
+
+from ginrail import UsageError
+from ginrail.config import load_config
+from ginrail.config.reading import SHIPPED
+from ginrail.training import Trainer
+from ginrail.training.settings import settings_of
+
+BASE = "include 'reformer_tiny.gin'\n"
+
+
+def loaded(tmp_path, text, *bindings, **options):
+    (tmp_path / "my.gin").write_text(text, newline="")
+    load_config(tmp_path / "my.gin", bindings, **options)
+    return Trainer()
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in SHIPPED.glob("*.gin")))
+def test_the_saved_form_of_a_shipped_config_describes_the_same_trainer(tmp_path, name):
+    load_config(name, ["Trainer.clip_norm=inf"])
+    settings = settings_of(Trainer())
+    trainer = loaded(tmp_path, gin.config_str())
+    assert settings_of(trainer) == settings and trainer.clip_norm == math.inf
+
+
+def test_flags_win_over_later_files_which_win_over_earlier_ones(tmp_path):
+    (tmp_path / "more.gin").write_text("Trainer.seed = 1\nTrainer.steps = 2")
+    load_config(["reformer_tiny.gin", tmp_path / "more.gin"], ["Trainer.seed=3", "SEQ_LEN=1e2"])
+    trainer = Trainer()
+    assert (trainer.seed, trainer.steps, repr(trainer.data.seq_len)) == (3, 2, "100")
+
+
+def test_what_is_unambiguous_is_accepted(tmp_path, monkeypatch):
+    (tmp_path / "beside.gin").write_text("Trainer.optimizer = @SM3()  # it's true\n")
+    text = f"\ufeff{BASE}include 'beside.gin'\r\nReformerLM.rotary = false\r\n"
+    bindings = "Trainer.precision=bfloat16", "MultifactorSchedule.factors=constant * rsqrt_decay"
+    monkeypatch.chdir("/")
+    trainer = loaded(tmp_path, text, *bindings, "ReformerLM.attention=@LSHAttention", data="a b/é")
+    assert trainer.model.rotary is False and trainer.model.attention.chunk_len == 16
+    assert (trainer.precision, trainer.optimizer.__name__) == ("bfloat16", "SM3")
+    assert trainer.data.path == "/a b/é"
+
+
+def test_a_scope_gives_one_layer_its_own_bindings(tmp_path):
+    text = "ReformerLM.attention = [@LSHAttention(), @top/LSHAttention()]\n"
+    trainer = loaded(tmp_path, BASE + text + "top/LSHAttention.n_hashes = 8")
+    assert [pattern.n_hashes for pattern in trainer.model.attention] == [2, 8]
+    assert settings_of(trainer)["LSHAttention#2.n_hashes"] == "8"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("Traner.steps = 1", "no configurable 'Traner'. Did you mean 'Trainer'"),
+        ("Trainer.step = 1", "no parameter 'step'. Did you mean 'steps'"),
+        ("Trainer.optimizer = @Adamm", "Did you mean 'Adam"),
+        ("Trainer.steps = -1", "greater than or equal to 1"),
+        ("Trainer.steps = 2.5", "valid integer"),
+        ("Trainer.precision = 'fp16'", "'float32' or 'bfloat16'"),
+        ("Trainer.optimizer = 'Adam'", "callable"),
+        ("Trainer.steps = %STEP", "%STEP has no value. Did you mean 'STEPS'"),
+        ("Trainer.precision = bfloat16", "Put strings in quotes"),
+        ("ReformerLM.attention = [@LSHAttention()", "close all brackets"),
+        ("SM3.momentum = 0.5", "never uses @SM3"),
+        ("lsh/LSHAttention.n_hashes = 4", "never uses @lsh/LSHAttention"),
+        ("batch_size = 4", "never uses. Did you mean 'Trainer.batch_size'"),
+        ("include 'my.gin'", "go in a circle"),
+        ("include 'reformr.gin'", "Did you mean 'reformer.gin'"),
+        ("import no_such_module", "Can't import no_such_module"),
+    ],
+)
+def test_a_mistake_is_named_with_its_file_and_line(tmp_path, line, message):
+    with pytest.raises(UsageError, match=rf"my\.gin:2: .*{message}"):
+        loaded(tmp_path, f"{BASE}{line}\nTrainer.seed = 1\n")
+
+
+@pytest.mark.parametrize(
+    ("bindings", "message"),
+    [
+        (["Trainer.optimizer=@SM3", "AdamW.b1=0.5"], "--gin.AdamW.b1: .* has no effect"),
+        (["SEQ_LEN=%STEPS", "STEPS=%SEQ_LEN"], "go in a circle"),
+        (["SEQ_LEN=0"], "--gin.SEQ_LEN: .* is 0"),
+        (["Trainer.schedule=@DecayOnStall()"], "DecayOnStall.schedule has no value"),
+        (["Trainer.steps"], "is no binding"),
+    ],
+)
+def test_a_mistake_in_a_flag_is_named(tmp_path, bindings, message):
+    with pytest.raises(UsageError, match=message):
+        loaded(tmp_path, BASE, *bindings)

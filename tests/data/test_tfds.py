@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+
+from ginrail import UsageError
+from ginrail.data import Images, Text
+from ginrail.data.batches import Position, evaluation_batches, training_batches
+from ginrail.data.lazy_tensorflow import tensorflow_datasets
+from ginrail.data.sources import Share
+
+LINES = [f"Line {n} of the text." for n in range(50)]
+
+
+@pytest.fixture(autouse=True)
+def _prepared(tmp_path, monkeypatch):
+    tfds = tensorflow_datasets()
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+
+    class Notes(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self):
+            image, label = (
+                tfds.features.Image(shape=(3, 2, 1)),
+                tfds.features.ClassLabel(num_classes=50),
+            )
+            features = {"text": tfds.features.Text(), "image": image, "label": label}
+            features = tfds.features.FeaturesDict(features)
+            return tfds.core.DatasetInfo(builder=self, features=features, disable_shuffling=False)
+
+        def _split_generators(self, manager):
+            return {"train": self._generate_examples()}
+
+        def _generate_examples(self):
+            for n, line in enumerate(LINES):
+                yield n, {"text": line, "image": np.full((3, 2, 1), n, np.uint8), "label": n}
+
+    Notes(data_dir=tmp_path).download_and_prepare()
+
+
+def test_text_comes_whole_with_the_last_tenth_held_out():
+    splits = Text("tfds:notes", 16).load()
+
+    def lines(source):
+        batches = evaluation_batches(source, "input", Share(4), None)
+        return bytes(int(t) for b in batches for t in b.target[b.mask > 0]).decode().splitlines()
+
+    assert len(lines(splits.eval)) == 5
+    assert sorted(lines(splits.train) + lines(splits.eval)) == sorted(LINES)
+    batches = training_batches(splits, Share(4), 0, Position())
+    (_, position), (second, _) = next(batches), next(batches)
+    resumed, _ = next(training_batches(splits, Share(4), 0, position))
+    assert np.array_equal(resumed.target, second.target)
+    assert np.array_equal(second.inputs[0][:, 1:3], second.target[:, :2])
+
+
+def test_images_are_scaled_and_keep_their_labels():
+    batch, _ = next(training_batches(Images("tfds:notes").load(), Share(8), 0, Position()))
+    assert batch.inputs[0].shape == (8, 3, 2, 1)
+    np.testing.assert_allclose(batch.inputs[0][:, 0, 0, 0], batch.target / 255, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (Images("tfds:fashion_mnst"), "Did you mean 'fashion_mnist'"),
+        (Images("tfds:notes", eval_split="test"), "has the splits train"),
+        (Text("tfds:notes", text_feature="body"), "Set Text.text_feature to one of"),
+    ],
+)
+def test_mistakes_are_explained_briefly(data, message):
+    with pytest.raises(UsageError, match=message) as error:
+        data.load()
+    assert len(str(error.value)) < 400

@@ -1,0 +1,102 @@
+"""The commands, in processes of their own."""
+
+import json
+import math
+import subprocess
+import sys
+
+import pytest
+
+from drills.processes import FAULTY, Process, losses, rows, saved_steps, train, trainer
+
+pytestmark = pytest.mark.xdist_group("commands")
+TINY = "--config=reformer_tiny.gin"
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    (home / "my text.txt").write_text("The quick brown fox jumps over the lazy dog.\n" * 400)
+    return home, Process("train", TINY, "--data=my text.txt", cwd=home).ends(0)
+
+
+def test_train_fills_the_run_folder_and_ends_with_a_sample(first):
+    home, process = first
+    run = home / "runs/reformer_tiny"
+    assert [row["step"] for row in rows(run)] == list(range(10, 101, 10))
+    assert {"loss", "learning_rate", "steps_per_second"} <= set(rows(run)[0])
+    assert rows(run, "eval")[-1]["bits_per_byte"] < 0.5 and saved_steps(run) == [50, 100]
+    assert json.loads((run / "run.json").read_text())["format_version"] == 1
+    assert "brown fox" in process.stdout and "ginrail sample runs/reformer_tiny" in process.stdout
+    ours = ("Model ", "Data ", "Devices ", "Run ", "step ")
+    assert all(line.startswith(ours) for line in process.stderr.splitlines()), process.stderr
+
+
+def test_the_saved_config_alone_reproduces_the_run(first, tmp_path):
+    run = first[0] / "runs/reformer_tiny"
+    train(tmp_path, f"--config={run / 'config.gin'}").ends(0)
+    assert losses(tmp_path) == losses(run)
+
+
+def test_eval_repeats_the_logged_figure_and_takes_other_data(first, tmp_path):
+    run = first[0] / "runs/reformer_tiny"
+    result = json.loads(Process("eval", run, "--json", devices=3).ends(0).stdout)
+    assert result["loss"] == pytest.approx(rows(run, "eval")[-1]["loss"], abs=1e-5)
+    assert result["bits_per_byte"] == pytest.approx(result["loss"] / math.log(2))
+    (tmp_path / "other").write_text("Sphinx of black quartz, judge my vow.")
+    other = Process("eval", run, "--json", f"--data={tmp_path / 'other'}").ends(0)
+    assert json.loads(other.stdout)["bits_per_byte"] > 3
+
+
+def test_sample_continues_the_prompt_and_follows_its_seed(first):
+    def sample(*flags):
+        return Process("sample", first[0] / "runs/reformer_tiny", *flags).ends(0).stdout
+
+    assert sample("--prompt=The qu", "--max_tokens=9", "--temperature=0") == "The quick brown\n"
+    a, b, c = (sample("--temperature=3", f"--seed={seed}") for seed in (1, 1, 2))
+    assert a == b != c
+
+
+def test_a_killed_and_a_preempted_run_log_the_losses_of_an_unbroken_one(tmp_path):
+    flags = [FAULTY, *trainer(steps=40, checkpoint_every=5)]
+    train(tmp_path / "whole", *flags).ends(0)
+    train(tmp_path / "run", *flags, env={"FAULT": "SIGKILL@18"}).ends(-9)
+    train(tmp_path / "run", *flags, env={"FAULT": "SIGTERM@27"}).ends(75)
+    assert saved_steps(tmp_path / "run")[-1] == 27
+    train(tmp_path / "run", *flags).ends(0)
+    assert losses(tmp_path / "run") == losses(tmp_path / "whole")
+
+
+def test_divergence_exits_3(tmp_path):
+    process = train(tmp_path, TINY, "--gin.MultifactorSchedule.constant=1e30").ends(3)
+    assert "diverged" in process.stderr and "Traceback" not in process.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", TINY, "--data=nowhere.txt"], "nowhere.txt doesn't exist"),
+        (["train", "--config=reformr.gin"], "Did you mean 'reformer.gin'"),
+        (["train", TINY, "--gin.ReformerLM.n_layer=1"], "Did you mean 'n_layers'"),
+        (["train", TINY, "--gin.Trainer.batch_size=7"], "--gin.Trainer.batch_size=8"),
+        (["train", TINY, "--output_dr=x"], "Did you mean '--output_dir'"),
+        (["train"], "Name a config"),
+        (["eval", "."], "not a run folder"),
+        (["smaple"], "Did you mean 'sample'"),
+        (["plan", TINY, "--topology=v9"], "as in v5e:4x4"),
+    ],
+)
+def test_a_mistake_exits_2_in_a_few_lines(tmp_path, arguments, message):
+    process = Process(*arguments, cwd=tmp_path, devices=2).ends(2)
+    assert message in process.stderr and len(process.stderr.splitlines()) <= 3
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "heavy"), [(["train", "--help"], "jax"), (["plan", TINY], "tensorflow")]
+)
+def test_a_heavy_library_is_loaded_only_when_needed(arguments, heavy):
+    command = [sys.executable, "-X", "importtime", "-m", "ginrail.cli.main", *arguments]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    imported = {line.rpartition("|")[2].strip() for line in report.splitlines()}
+    assert "absl.flags" in imported and heavy not in imported

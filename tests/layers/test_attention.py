@@ -1,0 +1,119 @@
+"""Each pattern against a loop that lists the keys of one query at a time."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from ginrail import UsageError
+from ginrail.core import transform
+from ginrail.layers import DotProductAttention, LocalAttention, LSHAttention, SelfAttention
+from ginrail.layers.attention import banded, hashing
+from support.checks import KEY, assert_close, normal, run
+
+
+def numpy_buckets(q, n_hashes, factors):
+    rotation = np.random.RandomState(0).standard_normal((n_hashes, q.shape[-1], sum(factors) // 2))
+    buckets, turned = 0, np.einsum("td,rdn->rtn", q, rotation)
+    parts = np.split(turned, np.cumsum(factors)[:-1] // 2, -1)
+    for factor, part in zip(factors, parts, strict=True):
+        buckets = buckets * factor + np.concatenate([part, -part], -1).argmax(-1)
+    return buckets
+
+
+def keys_seen(pattern, q, k, group, t):
+    """With a key once for each round that finds it."""
+    same = [s for s in range(len(q)) if group[s] == group[t]]
+    if isinstance(pattern, DotProductAttention):
+        return [s for s in same if s <= t or not pattern.causal]
+    if isinstance(pattern, LocalAttention):
+        return [s for s in same if t - pattern.window < s <= t]
+    seen = []
+    for bucket in numpy_buckets(q, pattern.n_hashes, np.atleast_1d(pattern.n_buckets)):
+        seen += [s for s in same if s < t and bucket[s] == bucket[t]][-pattern.chunk_len :]
+    if pattern.hard_k:
+        seen = sorted(set(seen), key=lambda s: -q[t] @ k[s])[: pattern.hard_k]
+    return seen or [t]
+
+
+def brute_force(pattern, q, k, mask):
+    """[batch, heads, query, key]: how many times each key counts."""
+    batch, length, heads, _ = q.shape
+    counts = np.zeros((batch, heads, length, length), np.float32)
+    for b, h, t in itertools.product(range(batch), range(heads), range(length)):
+        np.add.at(counts[b, h, t], keys_seen(pattern, q[b, :, h], k[b, :, h], mask[b], t), 1)
+    return counts
+
+
+def weigh(xp, counts, q, k, v):
+    weights = counts * xp.exp(xp.einsum("bqhd,bkhd->bhqk", q, k))
+    return xp.einsum("bhqk,bkhd->bqhd", weights / weights.sum(-1, keepdims=True), v)
+
+
+PATTERNS = [
+    DotProductAttention(),
+    DotProductAttention(causal=False),
+    LocalAttention(5),
+    LSHAttention(4, 1, 4),
+    LSHAttention(2, 3, 7),
+    LSHAttention((2, 4), 2, 3),
+    LSHAttention(4, 3, 4, hard_k=3),
+]
+
+
+@pytest.mark.parametrize("pattern", PATTERNS, ids=str)
+@pytest.mark.parametrize(("length", "masked"), [(1, False), (45, False), (32, True)])
+def test_outputs_and_gradients_equal_brute_force(pattern, length, masked, monkeypatch):
+    monkeypatch.setattr(banded, "TILE_SLOTS", 50)  # so that bands cross tiles
+    q, k, v, weights = (normal(2, length, 2, 6, seed=seed) / 2 for seed in range(4))
+    # Padding at the start of one example; two documents and padding in the other.
+    groups = np.stack([np.arange(length) >= 5, np.digitize(np.arange(length), [9, 25]) % 3 + 1])
+    mask = groups if masked else None
+    counts = brute_force(pattern, q, k, groups * masked)
+    model = transform(lambda *qkv: pattern.attend(*qkv, mask, None))
+
+    def with_gradients(function):
+        y, pull_back = jax.vjp(function, q, k, v)
+        return y, pull_back(weights)
+
+    variables = jax.eval_shape(model.init, KEY, q, k, v)
+    y, gradients = jax.jit(lambda: with_gradients(lambda *x: model.apply(variables, None, *x)[0]))()
+    assert_close(y, weigh(np, counts, q, k, v))
+    assert_close(gradients, with_gradients(lambda *x: weigh(jnp, counts, *x))[1], 1e-4)
+
+
+@pytest.mark.parametrize(
+    "pattern", [DotProductAttention(), LocalAttention(8), LSHAttention(2, 2, 8)], ids=str
+)
+def test_dropout_is_unbiased_and_has_the_right_gradient(pattern):
+    q, k, v, direction = (normal(64, 24, 1, 4, seed=seed) / 2 for seed in range(4))
+    model = transform(lambda *qkv: pattern.attend(*qkv, None, jnp.float32(0.3)))
+    variables = jax.eval_shape(model.init, KEY, q, k, v)
+    attend = jax.jit(lambda k, v: model.apply(variables, KEY, q, k, v, mode="train")[0])
+    ones = attend(k, np.ones_like(v))
+    assert abs(ones.mean() - 1) < 0.03 and ones.std() > 0.1
+
+    def along(t):
+        return (attend(k + t * direction, v + t * direction) * direction).mean()
+
+    assert_close(jax.jit(jax.grad(along))(0.0), (along(0.02) - along(-0.02)) / 0.04, 2e-4)
+
+
+def test_dropout_is_shared_across_chunks():
+    zeros = np.zeros((1, 32, 1, 4), np.float32)
+    y, _ = run(lambda x: LocalAttention(8).attend(x, x, x + 1, None, jnp.float32(0.5)), zeros)
+    assert np.array_equal(y[0, 8:16], y[0, 24:]) and y[0, 8:16].std() > 0
+
+
+def test_the_sort_is_right_even_where_packed_keys_would_overflow():
+    buckets = np.random.default_rng(0).integers(2**30 - 3, 2**30, (2, 50), dtype=np.int32)
+    order, _ = hashing.sort_by_bucket(jnp.asarray(buckets), 2**30)
+    assert np.array_equal(order, np.argsort(buckets, kind="stable"))
+
+
+def test_many_buckets_are_factored_and_an_odd_count_is_refused():
+    assert hashing.bucket_factors(2048) == (32, 64)
+    with pytest.raises(UsageError, match="even number"):
+        run(SelfAttention(LSHAttention(5)), normal(1, 4, 8))
