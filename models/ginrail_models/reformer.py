@@ -66,7 +66,7 @@ class ReformerLM:
         if self.positions is not None:
             x = child("positions", self.positions)(x)
         streams = child("blocks", ReversibleStack(blocks, self.recompute))(x, mask)
-        head = {
+        head: dict[str, Layer] = {
             "norm": LayerNorm(),
             "drop": Dropout(self.dropout),
             "logits": Dense(self.vocab_size),

@@ -10,12 +10,14 @@ from ginrail.data.sources import Share
 LINES = [f"Line {n} of the text." for n in range(50)]
 
 
-@pytest.fixture(autouse=True)
-def _prepared(tmp_path, monkeypatch):
-    tfds = tensorflow_datasets()
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+pytestmark = pytest.mark.xdist_group("tfds")
 
-    class Notes(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+
+@pytest.fixture(autouse=True, scope="module")
+def _notes(tmp_path_factory):
+    tfds = tensorflow_datasets()
+
+    class Notes(tfds.core.GeneratorBasedBuilder):
         VERSION = tfds.core.Version("1.0.0")
 
         def _info(self):
@@ -34,7 +36,9 @@ def _prepared(tmp_path, monkeypatch):
             for n, line in enumerate(LINES):
                 yield n, {"text": line, "image": np.full((3, 2, 1), n, np.uint8), "label": n}
 
-    Notes(data_dir=tmp_path).download_and_prepare()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TFDS_DATA_DIR", str(tmp_path_factory.mktemp("tfds")))
+        yield
 
 
 def test_text_comes_whole_with_the_last_tenth_held_out():

@@ -88,12 +88,12 @@ def test_outputs_and_gradients_equal_brute_force(pattern, length, masked, monkey
     "pattern", [DotProductAttention(), LocalAttention(8), LSHAttention(2, 2, 8)], ids=str
 )
 def test_dropout_is_unbiased_and_has_the_right_gradient(pattern):
-    q, k, v, direction = (normal(64, 24, 1, 4, seed=seed) / 2 for seed in range(4))
+    q, k, v, direction = (normal(1024, 24, 1, 4, seed=seed) / 2 for seed in range(4))
     model = transform(lambda *qkv: pattern.attend(*qkv, None, jnp.float32(0.3)))
     variables = jax.eval_shape(model.init, KEY, q, k, v)
     attend = jax.jit(lambda k, v: model.apply(variables, KEY, q, k, v, mode="train")[0])
     ones = attend(k, np.ones_like(v))
-    assert abs(ones.mean() - 1) < 0.03 and ones.std() > 0.1
+    assert abs(ones.mean() - 1) < 0.015 and ones.std() > 0.1
 
     def along(t):
         return (attend(k + t * direction, v + t * direction) * direction).mean()

@@ -1,4 +1,5 @@
 import logging
+import re
 
 import gin
 import jax
@@ -45,7 +46,7 @@ def test_a_dropout_rate_follows_its_schedule_without_recompiling(
     assert_close(logged, [0.1, 0.1, 0.3, 0.5, 0.7, 0.7])
     assert_close([row["loss"] for row in rows(tmp_path)], logged, 0.01)
     compiled = [m for m in caplog.messages if m.startswith("Finished XLA compilation of")]
-    assert sum("update" in message for message in compiled) == 1, compiled
+    assert len([m for m in compiled if not re.search("initialize|_summary", m)]) == 1, compiled
 
 
 def test_the_map_gives_one_layer_its_own_entry(tmp_path):

@@ -84,7 +84,9 @@ def test_batch_statistics_are_global(tmp_path, devices, sharded):
 
 @pytest.mark.parametrize("optimizer", [Adam, AdamW, Adafactor, RMSProp, SGD, SM3, optax.lion])
 def test_every_optimizer_learns_under_a_schedule_and_resumes_exactly(tmp_path, optimizer):
-    rate = MultifactorSchedule(constant=0.3 if optimizer is SM3 else 0.05, warmup_steps=5)
+    rate = MultifactorSchedule(
+        constant=0.3 if optimizer in (SM3, Adafactor) else 0.05, warmup_steps=5
+    )
     arguments = {"optimizer": optimizer, "schedule": rate, "eval_every": 99, "checkpoint_every": 99}
     result = toy_trainer(tmp_path / "whole", steps=60, **arguments).train()
     toy_trainer(tmp_path / "broken", steps=17, **arguments).train()

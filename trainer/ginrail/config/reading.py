@@ -39,7 +39,7 @@ def read_file(name: str, including: tuple[epath.Path, ...] = ()) -> Iterator[Bin
         elif isinstance(statement, config_parser.ImportStatement):
             yield _import(statement, str(path.parent), where)
         elif isinstance(statement, config_parser.BindingStatement):
-            yield Binding(*statement[:4], where)
+            yield _binding(statement, where)
 
 
 def read_flag(text: str) -> Binding:
@@ -56,7 +56,7 @@ def read_flag(text: str) -> Binding:
         statements = list(_parse(f"{key} = {value!r}", lambda line: where))
     if len(statements) > 1:
         raise UsageError(f"{where} has several bindings. Give each its own flag.")
-    return Binding(*statements[0][:4], where)
+    return _binding(statements[0], where)
 
 
 class _Delegate(config_parser.ParserDelegate):
@@ -74,18 +74,21 @@ def _parse(text: str, where: Any) -> list[Any]:
     try:
         for statement in config_parser.ConfigParser(io.StringIO(text + "\n"), _Delegate()):
             statements.append(statement)
-    except (SyntaxError, tokenize.TokenError, ValueError, TypeError) as error:
-        lines = text.splitlines()
-        after = statements[-1].location.line_num if statements else 0
-        starts = [n for n, line in enumerate(lines, 1) if n > after and re.match(r"\w", line)]
-        line = getattr(error, "lineno", None) or min(starts, default=1)
-        line = line if line <= len(lines) else min(starts, default=len(lines))
+    except (SyntaxError, tokenize.TokenError, ValueError, TypeError):
+        # The parser may notice an open bracket only lines later, so name where it started.
+        lines, done = text.splitlines(), statements[-1].location.line_num if statements else 0
+        starts = (n for n, line in enumerate(lines, 1) if re.match(r"[^\s#\])}]", line))
+        line = next((n for n in starts if n > done), max(done, 1))
         raise UsageError(
             f"{where(line)}: Can't read this. Put strings in quotes, close all brackets, and "
             f"write @ before a configurable and % before a macro.\n"
             f"  {lines[line - 1].strip()[:200]}"
         ) from None
     return statements
+
+
+def _binding(statement: Any, where: str) -> Binding:
+    return Binding(statement.scope, statement.selector, statement.arg_name, statement.value, where)
 
 
 def _import(statement: Any, folder: str, where: str) -> Import:

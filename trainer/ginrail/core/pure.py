@@ -47,5 +47,6 @@ class Pure:
 
 
 def _fork(frame: Frame, **changes: Any) -> Frame:
-    own = {"scope": Scope(frame.scope.path, set(frame.scope.names)), "uses": frame.uses.copy()}
-    return replace(frame, **(own | changes))
+    changes.setdefault("scope", Scope(frame.scope.path, set(frame.scope.names)))
+    changes.setdefault("uses", frame.uses.copy())
+    return replace(frame, **changes)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -49,6 +49,7 @@ class Splits:
     unit: str = "examples"
 
 
+@runtime_checkable
 class Data(Protocol):
     """A description of a data set. Nothing is read before `load`."""
 

@@ -44,6 +44,9 @@ def join(
     jax.distributed.initialize(
         **options, heartbeat_timeout_seconds=HEARTBEAT_SECONDS, shutdown_timeout_seconds=60
     )
+    if jax.default_backend() == "cpu":
+        # Gloo hangs when one host runs a program from the cache and another a fresh one.
+        jax.config.update("jax_enable_compilation_cache", False)
     # Gloo allows 30 s to connect, so it must not wait until one host has compiled more slowly.
     with together():
         pass
@@ -103,7 +106,7 @@ def poll(layout: Layout, wishes: Callable[[], list[bool]]) -> Callable[[], list[
     """
     if is_alone():
         return wishes
-    rows = np.tile(np.int32(wishes()), (len(layout.mesh.local_devices), 1))
+    rows = np.tile(np.array(wishes(), np.int32), (len(layout.mesh.local_devices), 1))
     counts = _counter(layout)(layout.spread(rows))
     return lambda: [count > 0 for count in np.asarray(counts).tolist()]
 

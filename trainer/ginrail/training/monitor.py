@@ -1,12 +1,12 @@
 """Reading the steps' reports, a step behind so that the devices never wait."""
 
 import contextlib
+import itertools
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 
 import jax
-import numpy as np
 
 from ginrail.errors import Diverged
 from ginrail.training.console import warn
@@ -62,7 +62,7 @@ class Monitor:
             if self._last.finite.all():
                 self._record.skipped_in_a_row, self._first_fault = 0, ""
             else:
-                self._skip(step, [self._watched[i] for i in np.flatnonzero(~self._last.finite)])
+                self._skip(step, list(itertools.compress(self._watched, ~self._last.finite)))
 
     def _skip(self, step: int, bad: Sequence[str]) -> None:
         record = self._record

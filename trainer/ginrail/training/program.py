@@ -44,7 +44,8 @@ class Program:
 
     def shapes(self, batch: Batch) -> TrainState:
         """The state without its values, for a batch's shapes. It finds most mistakes in a model."""
-        state = jax.eval_shape(self._steps.initialize, self._moment(0), self._global_shapes(batch))
+        moment, batch = self._moment(0), self._global_shapes(batch)
+        state = jax.eval_shape(self._steps.initialize, moment, batch)
         self.controls.check_reach(state.variables.state)
         return state.placed_shapes(self.layout)
 
@@ -73,7 +74,8 @@ class Program:
 
     def evaluate(self, variables: Variables, batches: Iterable[Batch]) -> dict[str, float]:
         sums = {name: np.zeros(2) for name in ["loss", *self._recipe.metrics]}
-        seen, running = 0, {}
+        running: dict[str, Any] = {}
+        seen = 0
         for batch in batches:
             moment = self._moment(0, {}, first_example=seen)
             # One batch ahead, so that the devices stay busy.

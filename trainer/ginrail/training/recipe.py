@@ -4,10 +4,9 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Protocol, runtime_checkable
 
 import gin
-import optax
 from annotated_types import Lt
 
 from ginrail.core import Layer
@@ -19,6 +18,14 @@ from ginrail.ranges import Count, Natural, Positive, check_fields
 from ginrail.training.metrics import Metric, cross_entropy
 
 
+@runtime_checkable
+class Transformation(Protocol):
+    """An Optax optimizer."""
+
+    init: Callable[..., Any]
+    update: Callable[..., Any]
+
+
 @dataclass(eq=False)
 class Recipe:
     """The Trainer's arguments, which docs/configs.md lists with their meaning."""
@@ -28,7 +35,7 @@ class Recipe:
     output_dir: str | PurePath = "runs/default"
 
     # What is learnt.
-    optimizer: Callable[..., optax.GradientTransformation] | optax.GradientTransformation = Adam
+    optimizer: Callable[..., Any] | Transformation = Adam
     schedule: Schedule | Sequence[Schedule] | None = None
     nontrainable_param_map: Mapping[str, str] | None = None
     loss: Metric = cross_entropy
@@ -62,7 +69,7 @@ class Recipe:
         self.optimizer = _configured(self.optimizer)
         schedules = self.schedule if isinstance(self.schedule, Sequence) else [self.schedule]
         self.schedule = [_built(schedule) for schedule in schedules if schedule is not None]
-        if not hasattr(self.data, "load"):
+        if not isinstance(self.data, Data):
             raise UsageError(
                 f"Trainer.data is a {type(self.data).__name__}. Describe the data with Text, "
                 "Images, Arrays or, for tf.data, Pipeline."

@@ -57,7 +57,7 @@ class Record:
         if contents.pop("sha256") != _digest(contents):
             raise ValueError("its record doesn't match its checksum")
         require_known_format(contents.pop("format_version"), where)
-        return cls(**contents | {"position": Position(*contents["position"])})
+        return cls(position=Position(*contents.pop("position")), **contents)
 
 
 def require_known_format(version: int, where: Any) -> None:

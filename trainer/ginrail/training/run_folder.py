@@ -128,5 +128,5 @@ class RunFolder:
 
 
 def devices_at_hand() -> dict[str, Any]:
-    kind = jax.devices()[0].device_kind
-    return {"kind": kind, "count": jax.device_count(), "hosts": jax.process_count()}
+    devices = jax.devices()
+    return {"kind": devices[0].device_kind, "count": len(devices), "hosts": jax.process_count()}

@@ -51,13 +51,13 @@ class Steps:
     def __init__(self, recipe: Recipe, controls: Controls, layout: Layout) -> None:
         self._recipe, self._controls, self._layout = recipe, controls, layout
         model, dtype, chunk_size = recipe.model, jnp.dtype(recipe.precision), recipe.loss_chunk_size
-        self._model = transform(model, dtype)
         self._loss = transform(Scored(model, {"loss": recipe.loss}, chunk_size), dtype)
         metrics = {"loss": recipe.loss, **recipe.metrics}
         self._metrics = transform(Scored(model, metrics, chunk_size), dtype)
 
     def initialize(self, moment: Moment, batch: Batch) -> TrainState:
-        variables = self._model.init(moment.key(), *batch.inputs)
+        # With the metrics, so that a mistake in one shows now. XLA drops what isn't needed.
+        variables = self._metrics.init(moment.key(), batch)
         optimizer = self._controls.optimizer(moment.hyperparameters)
         return TrainState(variables, optimizer.init(variables.params))
 

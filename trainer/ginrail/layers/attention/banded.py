@@ -121,7 +121,7 @@ def _tiles(band: Band, line: Line) -> _Tile:
 
 
 def _take(x: jax.Array, index: jax.Array) -> jax.Array:
-    return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return jnp.asarray(x).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _rows(x: jax.Array, index: jax.Array) -> jax.Array:
@@ -138,7 +138,7 @@ def _dot(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def _fold(band: Band, x: jax.Array, pair: Sequence[jax.Array]) -> jax.Array:
-    return jnp.where(band.own(), *(_dot("nid,njd->nij", x, y) for y in pair))
+    return jnp.where(band.own(), _dot("nid,njd->nij", x, pair[0]), _dot("nid,njd->nij", x, pair[1]))
 
 
 def _unfold(band: Band, square: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,7 +1,7 @@
 """The projections around an attention pattern."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import ClassVar, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from ginrail.layers.positions import positions, rotate
 from ginrail.ranges import Count
 
 
+@runtime_checkable
 class Pattern(Protocol):
     """Which keys a query sees. Queries come scaled, and all are [batch, length, heads, d]."""
 

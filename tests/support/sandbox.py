@@ -1,0 +1,37 @@
+"""Running a test where there is only loopback."""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+
+def require(*programs):
+    """CI installs them all, so there a missing one is a failure."""
+    for program in programs:
+        if not shutil.which(program) and not os.path.exists(program):  # noqa: PTH110
+            (pytest.fail if os.environ.get("GINRAIL_CI") else pytest.skip)(f"needs {program}")
+
+
+def with_no_route_out(test):
+    """Runs the test again in namespaces of its own. Whatever it starts ends with it."""
+
+    @functools.wraps(test)
+    def wrapper(*args, **kwargs):
+        if os.environ.get("GINRAIL_SANDBOXED"):
+            return test(*args, **kwargs)
+        require("unshare", "ip")
+        name = os.environ["PYTEST_CURRENT_TEST"].rpartition(" (")[0]
+        unshare = ["unshare", "--net", "--pid", "--mount-proc", "--kill-child"]
+        unshare += ["--map-root-user"] if os.geteuid() else []
+        inner = [sys.executable, "-m", "pytest", name, "-n0", "-m", "", "--tb=short"]
+        command = [*unshare, "sh", "-c", 'ip link set lo up && "$@"', "sh", *inner]
+        environment = os.environ | {"GINRAIL_SANDBOXED": "1"}
+        result = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert result.returncode == 0 and "1 passed" in result.stdout, result.stdout + result.stderr
+        return None
+
+    return wrapper
