@@ -58,13 +58,16 @@ def full_disk(scratch: Path) -> None:
     train(folder, *flags, *trainer(steps=10)).ends(0)
     before = saved_steps(folder)
     # First with room for logs but not for a checkpoint, then with none at all.
-    for number, room in enumerate([200_000, 0]):
+    for number, (room, hosts) in enumerate([(200_000, 1), (200_000, 2), (0, 1)]):
+        shutil.rmtree(folder / "checkpoints/15.orbax-checkpoint-tmp", ignore_errors=True)
         (disk / f"filler{number}").write_bytes(bytes(max(0, shutil.disk_usage(disk).free - room)))
-        process = train(folder, *flags).ends(1, 2)
-        assert "No space left" in process.stderr and "Traceback" not in process.stderr, (
-            process.stderr
-        )
-        assert process.popen.returncode == 1 and saved_steps(folder) == before
+        ended = [
+            host.ends(seconds=180) for host in train_on_hosts(folder, *flags, envs=[{}] * hosts)
+        ]
+        assert all(host.popen.returncode for host in ended) and saved_steps(folder) == before
+        told = [host for host in ended if "No space left" in host.stderr]
+        assert told and "Traceback" not in told[0].stderr, ended[0].stderr
+        assert told[0].popen.returncode == 1 or hosts > 1, told[0].stderr
     for filler in disk.glob("filler*"):
         filler.unlink()
     assert "Resuming from step 10" in train(folder, *flags).ends(0).stderr

@@ -50,7 +50,7 @@ class Process:
             assert time.monotonic() < deadline, f"It took too long:\n{self.stderr}"
             time.sleep(0.01)
 
-    def ends(self, *statuses: int, seconds: float = 600) -> "Process":
+    def ends(self, *statuses: int, seconds: float = 300) -> "Process":
         """Waits for the end, whose status must be one of those given, if any are."""
         try:
             status = self.popen.wait(seconds)

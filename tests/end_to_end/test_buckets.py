@@ -1,14 +1,16 @@
 import json
 import socket
 import subprocess
+import sys
 import time
 import urllib.parse
 import urllib.request
+from pathlib import Path
 
 import pytest
 
 from drills.processes import FAULTY, Process, losses, train, train_on_hosts, trainer
-from support.sandbox import require, with_no_route_out
+from support.sandbox import with_no_route_out
 
 pytestmark = pytest.mark.slow
 URL = "http://127.0.0.1:9023"
@@ -16,6 +18,8 @@ ENV = {
     "STORAGE_EMULATOR_HOST": URL,
     "TENSORSTORE_GCS_HTTP_URL": URL,
     "TENSORSTORE_GCS_BACKEND": "gcs",
+    # Finding no credentials, TensorStore asks a metadata server before it goes on without any.
+    "GCE_METADATA_ROOT": "127.0.0.1:9023",
     "FSSPEC_GS": '{"token": "anon"}',
     "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
 }
@@ -41,9 +45,9 @@ def names():
 
 @with_no_route_out
 def test_a_run_lives_in_a_bucket(tmp_path):
-    require("gcp-storage-emulator")
-    options = ["--host=127.0.0.1", "--port=9023", "--default-bucket=bucket", "--in-memory", "-q"]
-    subprocess.Popen(["gcp-storage-emulator", "start", *options], cwd=tmp_path)
+    subprocess.Popen(
+        [sys.executable, Path(__file__).parents[1] / "support/bucket_server.py", "9023"]
+    )
     for _ in range(300):
         with socket.socket() as probe:
             if probe.connect_ex(("127.0.0.1", 9023)) == 0:

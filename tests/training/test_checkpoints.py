@@ -107,7 +107,7 @@ def test_a_newer_format_is_refused_by_name(tmp_path, monkeypatch, has_run_json):
 def test_a_save_that_hangs_times_out(tmp_path, monkeypatch):
     toy_trainer(tmp_path).train()
     released = threading.Event()
-    monkeypatch.setattr(ocp.CheckpointManager, "save", lambda *_, **__: released.wait())
+    monkeypatch.setattr(ocp.AsyncCheckpointer, "save", lambda *_, **__: released.wait())
     with pytest.raises(RunFailure, match=r"step 15 .* took over 3 s"):
         toy_trainer(tmp_path, steps=20, checkpoint_timeout=3).train()
     released.set()

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 import traceback
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ginrail.cli import arguments
 from ginrail.errors import Diverged, Interrupted, Stop, UsageError, did_you_mean, first_line
@@ -64,6 +64,13 @@ def _quiet_libraries() -> None:
 
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         logging.set_verbosity(logging.FATAL)
+        sys.excepthook = _report_unless_abandoned
+
+
+def _report_unless_abandoned(kind: Any, error: BaseException, trace: Any) -> None:
+    # After one write has failed, TensorStore prints this for each of the others.
+    if str(error) != "Event loop is closed":
+        sys.__excepthook__(kind, error, trace)
 
 
 def _is_joined() -> bool:

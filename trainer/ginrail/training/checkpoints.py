@@ -1,8 +1,10 @@
 """Saving and reading checkpoints, with Orbax."""
 
 import contextlib
+import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
@@ -25,55 +27,64 @@ class Damaged(Exception):
 
 
 class Saver:
-    """Writes in the background, and keeps the latest few checkpoints and the best."""
+    """Writes in the background, and keeps the latest few checkpoints and the best.
+
+    It doesn't use CheckpointManager, which holds back one host's failed save until the others
+    time out, and can't open a folder in which one checkpoint's metadata is damaged.
+    """
 
     def __init__(self, directory: epath.Path, keep: int, timeout: float) -> None:
         self._directory, self._keep, self._timeout = directory, keep, timeout
-        self._step, self._best = 0, 0.0
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=self,
-            async_options=ocp.AsyncOptions(timeout_secs=max(1, round(timeout))),
+        self._checkpointer = ocp.AsyncCheckpointer(
+            ocp.CompositeCheckpointHandler(), timeout_secs=math.ceil(timeout)
         )
-        self._manager = self._guarded(lambda: ocp.CheckpointManager(directory, options=options))
+        self._step, self._deadline = 0, 0.0
+        self._under_way: Future[None] | None = None
 
     def save(self, state: TrainState, record: Record) -> None:
+        """Returns once the arrays have left the devices."""
         self.wait()
         arrays = {name: _plain(x) for name, x in state.by_name().items()}
-        table = {}
-        for name, (checksum, finite) in summarize(arrays).items():
-            if name.startswith("params/") and not finite:
-                raise Diverged(
-                    f"By step {record.step}, '{name}' had overflowed, so nothing was saved. "
-                    "Lower the learning rate."
-                )
-            x = arrays[name]
-            table[name] = {"shape": x.shape, "dtype": x.dtype.name, "checksum": int(checksum)}
-        sealed = replace(record, constants=state.variables.constants, arrays=table).sealed()
+        sealed = replace(
+            record, constants=state.variables.constants, arrays=_table(arrays)
+        ).sealed()
         items = ocp.args.Composite(
             record=ocp.args.JsonSave(sealed), arrays=ocp.args.PyTreeSave(_with_elements(arrays))
         )
-        self._step, self._best = record.step, (record.best_evaluation or {}).get("step", 0)
-        if not self._guarded(lambda: self._manager.save(record.step, args=items)):
-            raise RunFailure(f"{self._directory} has a later checkpoint than step {record.step}.")
+        best = (record.best_evaluation or {}).get("step")
+        self._step, self._deadline = record.step, time.monotonic() + self._timeout
+        self._start(lambda: self._checkpointer.save(self._directory / str(self._step), args=items))
+        self.wait()
+        self._start(lambda: self._finish(best))
 
     def check(self) -> None:
-        """Raises if the save under way has failed."""
-        self._guarded(self._manager.check_for_errors)
+        """Raises if the save under way has failed or is overdue."""
+        if self._under_way and (self._under_way.done() or time.monotonic() > self._deadline):
+            self.wait()
 
     def wait(self) -> None:
-        self._guarded(self._manager.wait_until_finished)
+        under_way, self._under_way = self._under_way, None
+        try:
+            if under_way:
+                under_way.result(max(0, self._deadline - time.monotonic()))
+        except Exception as error:
+            slow = f"it took over {self._timeout:g} s (Trainer.checkpoint_timeout)"
+            raise RunFailure(
+                f"Couldn't save step {self._step} in {self._directory}: "
+                f"{slow if isinstance(error, TimeoutError) else _reason(error)}.\n"
+                "Earlier checkpoints are intact. Fix the cause and run the same command to resume."
+            ) from error
 
-    def close(self) -> None:
-        self._guarded(self._manager.close)
+    def _finish(self, best: float | None) -> None:
+        self._checkpointer.wait_until_finished()
+        if hosts.is_primary():
+            steps = sorted(int(p.name) for p in self._directory.iterdir() if p.name.isdecimal())
+            for step in set(steps[: -self._keep]) - {best}:
+                (self._directory / str(step)).rmtree()
 
-    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        """Orbax's preservation policy. It deletes the others once the new one is complete."""
-        kept = {*sorted(c.step for c in checkpoints)[-self._keep :], self._best}
-        return [checkpoint.step in kept for checkpoint in checkpoints]
-
-    def _guarded(self, action: Callable[[], Any]) -> Any:
-        """Runs on a thread that can be abandoned, since a file system can hang for hours."""
-        outcome: Future[Any] = Future()
+    def _start(self, action: Callable[[], None]) -> None:
+        """On a thread that can be abandoned, since a file system can hang for hours."""
+        outcome = self._under_way = Future()
 
         def run() -> None:
             try:
@@ -82,15 +93,6 @@ class Saver:
                 outcome.set_exception(error)
 
         threading.Thread(target=run, daemon=True).start()
-        try:
-            return outcome.result(self._timeout)
-        except Exception as error:
-            slow = f"it took over {self._timeout:g} s (Trainer.checkpoint_timeout)"
-            raise RunFailure(
-                f"Couldn't save step {self._step} in {self._directory}: "
-                f"{slow if isinstance(error, TimeoutError) else _reason(error)}.\n"
-                "Earlier checkpoints are intact. Fix the cause and run the same command to resume."
-            ) from error
 
 
 def is_finished(path: epath.Path) -> bool:
@@ -100,9 +102,6 @@ def is_finished(path: epath.Path) -> bool:
 
 def read_record(path: epath.Path) -> Record:
     with _reading():
-        # The Saver's manager will read this of every checkpoint, and fail if it can't.
-        found = ocp.step.standard_name_format().find_step(path.parent, int(path.name))
-        _ = found.commit_timestamp
         record = Record.unsealed(ocp.JsonCheckpointHandler().restore(path / "record"), path)
         if record.step != int(path.name):
             raise ValueError(f"it holds step {record.step}")
@@ -138,6 +137,16 @@ def misfits(record: Record, wanted: Arrays) -> Iterator[str]:
             yield f"it has no '{name}'"
         elif (stored := f"{entry['dtype']}{list(entry['shape'])}") != needed:
             yield f"its '{name}' is {stored}, not {needed}"
+
+
+def _table(arrays: Arrays) -> dict[str, dict[str, Any]]:
+    table = {}
+    for name, (checksum, finite) in summarize(arrays).items():
+        if name.startswith("params/") and not finite:
+            raise Diverged(f"'{name}' has overflowed, so it wasn't saved. Lower the learning rate.")
+        x = arrays[name]
+        table[name] = {"shape": x.shape, "dtype": x.dtype.name, "checksum": int(checksum)}
+    return table
 
 
 @contextlib.contextmanager

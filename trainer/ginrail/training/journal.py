@@ -27,7 +27,7 @@ class Journal:
         if hosts.is_primary():
             with folder.writing():
                 self._trackers = [JsonLines(folder, record), TensorBoard(folder, record)]
-        self.progress = Progress(record.step, recipe.steps, unit)
+        self._progress = Progress(record.step, recipe.steps, unit)
         self._saved_step = record.step
         self._saved_at = self._synced_at = time.monotonic()
 
@@ -37,19 +37,23 @@ class Journal:
         try:
             yield self
         except Exception:
-            self.progress.close()
+            self._progress.close()
             with contextlib.suppress(Exception):  # The first error is the one to tell.
                 self._close(wait=hosts.is_alone())
             raise
-        self.progress.close()
+        self._progress.close()
         self._close(wait=True)
+
+    def advance(self) -> None:
+        """Notes that a step has started."""
+        self._progress.advance()
+        self._saver.check()
 
     def log(self, split: str, values: Mapping[str, Any]) -> None:
         row = {"step": self._record.step, "split": split, **values}
         with self._folder.writing():
-            for tracker in (*self._trackers, self.progress):
+            for tracker in (*self._trackers, self._progress):
                 tracker.write(row)
-        self._saver.check()
         if time.monotonic() - self._synced_at > SYNC_SECONDS:
             self._sync()
 
@@ -71,7 +75,7 @@ class Journal:
     def _close(self, wait: bool) -> None:
         with contextlib.ExitStack() as stack:
             if wait:
-                stack.callback(self._saver.close)
+                stack.callback(self._saver.wait)
             with self._folder.writing():
                 for tracker in self._trackers:
                     tracker.close()

@@ -35,7 +35,8 @@ def restore(directory: epath.Path, wanted: Wanted, tidy: bool) -> tuple[TrainSta
     for path in sorted(finished, key=lambda path: -int(path.name)):
         try:
             record = checkpoints.read_record(path)
-            found = found or (_read(path, record, wanted(record)), record)
+            found = _read(path, record, wanted(record)), record
+            break
         except Damaged as damage:
             faults[path] = f"is damaged: {damage}"
     if finished and not found:

@@ -125,7 +125,7 @@ class Trainer(Recipe):
                 wishes = poll()
                 self._update(batch, monitor)
                 stop, save = wishes()
-                journal.progress.advance()
+                journal.advance()
                 if is_due(self.log_every):
                     journal.log("train", record.entries | monitor.row())
 
