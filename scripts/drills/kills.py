@@ -29,5 +29,5 @@ def run(scratch: Path, rng: random.Random, short: bool) -> Iterator[str]:
     assert saved_bytes(killed, steps) == saved_bytes(unbroken, steps), "The weights differ."
     for split in ("train", "eval"):
         assert losses(killed, split) == losses(unbroken, split), f"The {split} losses differ."
-    cut_short = len(list(killed.glob("checkpoints/set_aside/*")))
+    cut_short = len(list(killed.glob("checkpoints/set_aside/[0-9]*")))
     yield f"{count} kills, {cut_short} of them in a save; all {steps} steps are bit for bit equal"

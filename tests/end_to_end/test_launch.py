@@ -19,7 +19,7 @@ SlurmctldHost={host}(127.0.0.1)
 SlurmUser={user}
 AuthInfo=socket={home}/munge.socket,cred_expire=5
 StateSaveLocation={home}
-SlurmdSpoolDir={home}/spool
+SlurmdSpoolDir={home}
 SlurmctldPidFile={home}/slurmctld.pid
 SlurmdPidFile={home}/slurmd.pid
 ProctrackType=proctrack/linuxproc
@@ -53,7 +53,8 @@ def until(condition, what, seconds=300):
 
 @pytest.mark.slow
 @with_no_route_out
-def test_a_slurm_job_joins_its_tasks_and_queues_again_after_a_signal(tmp_path, monkeypatch):
+def test_a_slurm_job_joins_its_tasks_and_queues_again_after_a_signal(tmp_path_factory, monkeypatch):
+    tmp_path = tmp_path_factory.mktemp("s")  # A socket's path must be short.
     require("munged", "slurmctld", "slurmd", "sbatch")
     names = {"host": socket.gethostname().partition(".")[0], "user": getpass.getuser()}
     (tmp_path / "slurm.conf").write_text(SLURM_CONF.format(home=tmp_path, **names))

@@ -28,7 +28,9 @@ def with_no_route_out(test):
         unshare = ["unshare", "--net", "--pid", "--mount-proc", "--kill-child"]
         unshare += ["--map-root-user"] if os.geteuid() else []
         inner = [sys.executable, "-m", "pytest", name, "-n0", "-m", "", "--tb=short"]
-        command = [*unshare, "sh", "-c", 'ip link set lo up && "$@"', "sh", *inner]
+        # With 127.0.0.1 alone, getaddrinfo takes IPv4 to be unconfigured.
+        script = 'ip link set lo up && ip address add 127.0.0.2/8 dev lo && "$@"'
+        command = [*unshare, "sh", "-c", script, "sh", *inner]
         environment = os.environ | {"GINRAIL_SANDBOXED": "1"}
         result = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert result.returncode == 0 and "1 passed" in result.stdout, result.stdout + result.stderr

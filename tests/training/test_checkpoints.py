@@ -73,7 +73,7 @@ def test_unsound_checkpoints_are_set_aside_and_saving_goes_on(tmp_path, capsys):
     toy_trainer(folder, steps=15).train()
     output = capsys.readouterr().err
     assert "doesn't match its checksum" in output and "Resuming from step 5" in output
-    assert {path.name for path in folder.glob("checkpoints/set_aside/*")} == {"10", "15", "99"}
+    assert {path.name for path in folder.glob("checkpoints/set_aside/[0-9]*")} == {"10", "15", "99"}
     assert saved_steps(folder) == [5, 10, 15] and losses(folder) == losses(tmp_path / "whole")
     assert saved_bytes(folder, 15) == saved_bytes(tmp_path / "whole", 15)
 

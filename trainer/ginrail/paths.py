@@ -16,6 +16,10 @@ def as_path(path: Any) -> epath.Path:
     # Otherwise epath imports all of TensorFlow to touch a file.
     os.environ.setdefault("EPATH_USE_TF", "0")
     if is_remote(path):
+        import fsspec.config
+
+        # Other hosts write to the bucket too, so a cached listing would soon be wrong.
+        fsspec.config.conf.setdefault("gcs", {}).setdefault("cache_timeout", 0)
         return epath.Path(path)
     return epath.Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
 

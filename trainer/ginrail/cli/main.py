@@ -64,13 +64,13 @@ def _quiet_libraries() -> None:
 
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         logging.set_verbosity(logging.FATAL)
-        sys.excepthook = _report_unless_abandoned
+        sys.unraisablehook = _report_unless_abandoned
 
 
-def _report_unless_abandoned(kind: Any, error: BaseException, trace: Any) -> None:
-    # After one write has failed, TensorStore prints this for each of the others.
-    if str(error) != "Event loop is closed":
-        sys.__excepthook__(kind, error, trace)
+def _report_unless_abandoned(report: Any) -> None:
+    # After one write has failed, TensorStore reports this for each of the others.
+    if str(report.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(report)
 
 
 def _is_joined() -> bool:

@@ -1,6 +1,5 @@
 """Choosing the newest checkpoint that is sound."""
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -109,7 +108,10 @@ def _is_ours(path: epath.Path) -> bool:
 
 def _set_aside(path: epath.Path) -> epath.Path:
     target = unused_path(path.parent / SET_ASIDE / path.name.partition(".")[0])
-    with contextlib.suppress(FileExistsError):
-        target.parent.mkdir()
+    target.parent.mkdir(exist_ok=True)
+    # In a bucket, a folder exists only once it has a file.
+    (target.parent / "README").write_text(
+        "Damaged or unfinished checkpoints. Nothing reads them.\n"
+    )
     path.rename(target)
     return target
