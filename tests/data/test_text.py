@@ -5,7 +5,7 @@ from ginrail import UsageError
 from ginrail.data import Text
 from ginrail.data.batches import Position, evaluation_batches, training_batches
 from ginrail.data.sources import Share
-from ginrail.data.tokenizers import ByteTokenizer
+from ginrail.data.tokenizers import Bytes
 
 
 def targets(source, batch_size=3):
@@ -50,5 +50,5 @@ def test_too_little_text_is_refused(tmp_path, text, message):
 
 
 def test_a_character_that_spans_tokens_is_decoded_whole():
-    tokenizer = ByteTokenizer()
+    tokenizer = Bytes()
     assert list(tokenizer.decode(tokenizer.encode("é€"))) == ["é", "€"]

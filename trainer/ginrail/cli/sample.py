@@ -37,7 +37,7 @@ def run(arguments: Arguments) -> None:
     sampler = Sampler(options.temperature, options.top_k, options.top_p, options.seed)
     trainer = open_run(arguments.run, options.gin_param)
     if not is_language_model(trainer):
-        raise UsageError(f"{arguments.run} didn't train on text. Use `ginrail eval` to score it.")
+        raise UsageError(f"{arguments.run} is no language model. Use `ginrail eval` to score it.")
     pieces = continuation(trainer, options.prompt, options.max_tokens, sampler, options.json)
     if options.json:
         print(json.dumps({"prompt": options.prompt, "continuation": "".join(pieces)}))
@@ -62,10 +62,10 @@ def continuation(
     from ginrail.decoding import Decoder, stream
 
     data: Any = trainer.data
-    variables = trainer.variables
+    variables, vocabulary = trainer.variables, trainer.vocabulary
     if not trainer.sharded:
         variables = jax.tree.map(lambda x: x.addressable_data(0), variables)
     decoder = Decoder(transform(trainer.model, trainer.precision), variables, data.seq_len)
-    drawn = stream(decoder, [data.tokenizer.encode(prompt or "\n")], max_tokens, sampler)
-    pieces = data.tokenizer.decode(token for _, token in drawn)
+    drawn = stream(decoder, [vocabulary.encode(prompt or "\n")], max_tokens, sampler)
+    pieces = vocabulary.decode(token for _, token in drawn)
     return pieces if raw else (_CONTROL.sub("\ufffd", piece) for piece in pieces)

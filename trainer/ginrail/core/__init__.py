@@ -1,7 +1,7 @@
 """The functional core: code that asks for variables and keys becomes a pair of pure functions."""
 
 from ginrail.core.chunks import scan_chunks
-from ginrail.core.control_flow import remat, scan
+from ginrail.core.control_flow import cond, fori_loop, scan, switch, while_loop
 from ginrail.core.frame import (
     compute_dtype,
     decode_capacity,
@@ -9,7 +9,10 @@ from ginrail.core.frame import (
     mean_over_devices,
     mode,
 )
+from ginrail.core.gradient_check import check_gradients
 from ginrail.core.keys import example_keys, next_key, random_bits
+from ginrail.core.lifted import custom_backward, eval_shape, grad, jit, remat, value_and_grad
+from ginrail.core.mapping import per_example, vmap
 from ginrail.core.naming import Layer, child
 from ginrail.core.transformed import Transformed, Variables, transform
 from ginrail.core.variables import constant, control, param, remember, set_state, state
@@ -18,17 +21,25 @@ __all__ = [
     "Layer",
     "Transformed",
     "Variables",
+    "check_gradients",
     "child",
     "compute_dtype",
+    "cond",
     "constant",
     "control",
+    "custom_backward",
     "decode_capacity",
+    "eval_shape",
     "example_keys",
+    "fori_loop",
+    "grad",
     "is_initializing",
+    "jit",
     "mean_over_devices",
     "mode",
     "next_key",
     "param",
+    "per_example",
     "random_bits",
     "remat",
     "remember",
@@ -36,5 +47,9 @@ __all__ = [
     "scan_chunks",
     "set_state",
     "state",
+    "switch",
     "transform",
+    "value_and_grad",
+    "vmap",
+    "while_loop",
 ]

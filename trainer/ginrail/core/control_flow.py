@@ -1,6 +1,10 @@
-"""JAX transforms that thread state and keys."""
+"""Loops and branches that thread state and keys.
 
-from collections.abc import Callable
+Iterations share parameters and get fresh keys. At init every body and branch runs once on the
+first inputs, for its variables, whether or not the control flow reaches it.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,21 +16,6 @@ from ginrail.core.pure import Pure
 from ginrail.errors import UsageError
 
 
-def remat(layer: Layer) -> Layer:
-    """Recomputes `layer` in the backward pass, with the same noise, to save its activations."""
-
-    def rematerialized(*inputs: Any) -> Any:
-        if is_initializing():
-            return layer(*inputs)
-        frame, pure = current_frame(), Pure(layer)
-        run = jax.checkpoint(lambda *args: pure(*args, recording=frame.recording))
-        output, state = run(frame.params, frame.state, frame.seed, *inputs)
-        pure.commit(state)
-        return output
-
-    return rematerialized
-
-
 def scan(
     body: Callable[[Any, Any], tuple[Any, Any]],
     carry: Any,
@@ -34,7 +23,7 @@ def scan(
     length: int | None = None,
     reverse: bool = False,
 ) -> tuple[Any, Any]:
-    """`jax.lax.scan` for layers: iterations share parameters and get fresh keys."""
+    """`jax.lax.scan` for layers."""
     if length is None:
         if not jax.tree.leaves(xs):
             raise UsageError("scan has nothing to loop over. Pass xs or length.")
@@ -52,6 +41,62 @@ def scan(
     (carry, state), ys = jax.lax.scan(iteration, (carry, frame.state), items, reverse=reverse)
     pure.commit(state)
     return carry, ys
+
+
+def fori_loop(lower: Any, upper: Any, body: Callable[[Any, Any], Any], value: Any) -> Any:
+    """`jax.lax.fori_loop` for layers. It has a gradient if the bounds are Python integers."""
+    if isinstance(lower, int) and isinstance(upper, int):
+        return scan(lambda value, i: (body(i, value), None), value, jnp.arange(lower, upper))[0]
+    start = jnp.asarray(lower), value
+    return while_loop(lambda c: c[0] < upper, lambda c: (c[0] + 1, body(*c)), start)[1]
+
+
+def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], value: Any) -> Any:
+    """`jax.lax.while_loop` for layers. The test may read state, but not set it."""
+    frame, pure_test = current_frame(), Pure(test)
+    pure_test.create_variables(value)
+
+    def goes_on(carry: tuple[Any, Any, Arrays]) -> Any:
+        index, value, state = carry
+        answer, after = pure_test(frame.params, state, frame.seed.for_iteration(index), value)
+        if written := [path for path in state if after[path] is not state[path]]:
+            raise UsageError(f"The test of a while_loop sets '{written[0]}'. Set it in the body.")
+        return answer
+
+    # Traced once now, so that the body's keys come after the test's.
+    jax.eval_shape(goes_on, (0, value, frame.state))
+    pure_test.commit({}, keeps_names=False)
+    pure = Pure(body)
+    pure.create_variables(value)
+
+    def iteration(carry: tuple[Any, Any, Arrays]) -> tuple[Any, Any, Arrays]:
+        index, value, state = carry
+        return index + 1, *pure(frame.params, state, frame.seed.for_iteration(index), value)
+
+    _, value, state = jax.lax.while_loop(goes_on, iteration, (0, value, frame.state))
+    pure.commit(state)
+    pure_test.commit({})
+    return value
+
+
+def switch(index: Any, branches: Sequence[Layer], *operands: Any) -> Any:
+    """`jax.lax.switch` for layers. Branches that use one name share that variable."""
+    frame, pures = current_frame(), [Pure(branch) for branch in branches]
+    for pure in pures:
+        pure.create_variables(*operands)
+
+    def branch(pure: Pure) -> Layer:
+        return lambda state, *operands: pure(frame.params, state, frame.seed, *operands)
+
+    output, state = jax.lax.switch(index, list(map(branch, pures)), frame.state, *operands)
+    for pure in pures:
+        pure.commit(state)
+    return output
+
+
+def cond(predicate: Any, if_true: Layer, if_false: Layer, *operands: Any) -> Any:
+    """`jax.lax.cond` for layers."""
+    return switch(jnp.asarray(predicate, bool).astype(jnp.int32), [if_false, if_true], *operands)
 
 
 def _first(x: jax.Array, reverse: bool) -> jax.Array:

@@ -77,8 +77,8 @@ class Frame:
         """Effects under a raw JAX transform would leak tracers or repeat random numbers."""
         if get_opaque_trace_state() != self.trace:
             raise UsageError(
-                f"Can't {action} under a raw JAX transform such as jax.lax.scan or "
-                "jax.checkpoint. Use ginrail.core.scan or ginrail.core.remat in its place."
+                f"Can't {action} under a raw JAX transform. Use ours in its place, such as "
+                "ginrail.core.scan for jax.lax.scan, or ginrail.core.remat for jax.checkpoint."
             )
 
 

@@ -1,5 +1,6 @@
-"""The one primitive under remat, scan, chunking and reversal."""
+"""The one primitive under every stateful transform, chunking and reversal."""
 
+import copy
 from dataclasses import replace
 from typing import Any
 
@@ -38,11 +39,23 @@ class Pure:
                 self._layer(*inputs)
             frame.state = frame.initial_state | frame.state
 
-    def commit(self, state: Arrays) -> None:
+    def rehearsal(self) -> Layer:
+        """The layer as a function whose effects, new variables included, are all dropped."""
+        frame = current_frame()
+
+        def rehearse(*inputs: Any) -> Any:
+            names = ("params", "state", "constants", "initial_state")
+            with entered(_fork(frame, **{name: copy.copy(getattr(frame, name)) for name in names})):
+                return self._layer(*inputs)
+
+        return rehearse
+
+    def commit(self, state: Arrays, keeps_names: bool = True) -> None:
         """Carries the effects of the calls over to the running frame."""
         frame = current_frame()
         frame.state.update(state)
-        frame.scope.names |= self._end.scope.names
+        if keeps_names:
+            frame.scope.names |= self._end.scope.names
         frame.uses |= self._end.uses
 
 

@@ -8,8 +8,11 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from ginrail.core.frame import Arrays, Frame, Mode, Seed, entered
+from ginrail.core.mapping import per_example
 from ginrail.core.naming import Layer
 from ginrail.errors import UsageError
+
+_BATCH_AXES = "#batch_axes"
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -39,21 +42,32 @@ class Transformed:
     layer: Layer
     dtype: DTypeLike
 
-    def init(
-        self, key: jax.Array, *inputs: Any, mode: Mode = "train", capacity: int | None = None
-    ) -> Variables:
-        """Creates the variables; in 'decode' mode also caches for `capacity` tokens."""
-        return self.init_with_output(key, *inputs, mode=mode, capacity=capacity)[1]
+    def init(self, key: jax.Array, *inputs: Any, **options: Any) -> Variables:
+        """Creates the variables. It takes the options of `init_with_output`."""
+        return self.init_with_output(key, *inputs, **options)[1]
 
     def init_with_output(
-        self, key: jax.Array, *inputs: Any, mode: Mode = "train", capacity: int | None = None
+        self,
+        key: jax.Array,
+        *inputs: Any,
+        mode: Mode = "train",
+        capacity: int | None = None,
+        batch_axes: int | None = None,
     ) -> tuple[Any, Variables]:
-        """Like `init`, with the layer's first output."""
+        """The layer's first output, and its variables.
+
+        In 'decode' mode these include caches for `capacity` tokens. `batch_axes` says that the
+        layer is written for one example, and that these inputs have so many more leading axes.
+        `apply` then maps it over whatever leading axes its own inputs have.
+        """
         initial_state: Arrays = {}
         frame = Frame({}, {}, {}, Seed(key), _checked(mode), self.dtype, capacity)
         frame.initial_state = initial_state
+        layer = self.layer
+        if batch_axes is not None:
+            frame.constants[_BATCH_AXES], layer = batch_axes, per_example(layer, batch_axes)
         with entered(frame):
-            output = self.layer(*inputs)
+            output = layer(*inputs)
         return output, Variables(frame.params, initial_state, frame.constants)
 
     def apply(
@@ -79,8 +93,9 @@ class Transformed:
             self.dtype,
             axis_name=axis_name,
         )
+        layer = per_example(self.layer) if _BATCH_AXES in variables.constants else self.layer
         with entered(frame):
-            output = self.layer(*inputs)
+            output = layer(*inputs)
         return output, replace(variables, state=frame.state)
 
 

@@ -1,12 +1,13 @@
 """What the Trainer asks of a data set."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from ginrail.data.stream import InputName
+from ginrail.data.tokenizers import Kept
 
 
 class Share(NamedTuple):
@@ -47,10 +48,19 @@ class Splits:
     whole: Source | None = None
     # What one target is, for the progress display.
     unit: str = "examples"
+    # What was learnt from the data, such as a vocabulary, for the run folder to keep.
+    kept: Kept = field(default_factory=dict)
 
 
 @runtime_checkable
 class Data(Protocol):
-    """A description of a data set. Nothing is read before `load`."""
+    """A description of a data set. Nothing is read before `load`.
+
+    One that has a `tokenizer` takes the files that its run has kept, as `load(kept)`.
+    """
 
     def load(self) -> Splits: ...
+
+
+def load(data: Any, kept: Kept) -> Splits:
+    return data.load(kept) if hasattr(data, "tokenizer") else data.load()

@@ -1,7 +1,7 @@
 """Running text, cut into windows for a language model."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -10,14 +10,16 @@ from ginrail.data.batches import Batch
 from ginrail.data.indexed import Examples, Indexed, fingerprint
 from ginrail.data.lazy_tensorflow import tensorflow
 from ginrail.data.sources import Splits
-from ginrail.data.tokenizers import ByteTokenizer
+from ginrail.data.tokenizers import Bytes, Kept, Tokenizer, vocabulary_for
 from ginrail.errors import UsageError
 from ginrail.ranges import Count, DataPath
+
+_BYTES = Bytes()
 
 
 @dataclass(frozen=True)
 class Text:
-    """Windows of `seq_len` bytes, each with the bytes that follow as its target.
+    """Windows of `seq_len` tokens, each with the tokens that follow as its target.
 
     `path` is a file, a folder of files or tfds:NAME; None is Python's standard library. The
     last 10% is held out, unless there is an `eval_path` or a TFDS split to evaluate on.
@@ -28,20 +30,24 @@ class Text:
     eval_path: DataPath | None = None
     eval_split: str | None = None
     text_feature: str = "text"
-    tokenizer: ClassVar[ByteTokenizer] = ByteTokenizer()
+    tokenizer: Tokenizer = _BYTES
 
-    def load(self) -> Splits:
+    def load(self, kept: Kept | None = None) -> Splits:
         from_tfds = self.path is not None and self.path.startswith(tfds.PREFIX)
         if self.eval_path if from_tfds else self.eval_split:
             raise UsageError("Use Text.eval_path with files, and Text.eval_split with tfds:NAME.")
-        return replace(self._from_tfds() if from_tfds else self._from_files(), unit="tokens")
+        if from_tfds and self.tokenizer != _BYTES:
+            raise UsageError("Text from TFDS is read as bytes. Unset Text.tokenizer, or use files.")
+        return replace(
+            self._from_tfds() if from_tfds else self._from_files(kept or {}), unit="tokens"
+        )
 
     def blank_batch(self) -> Batch:
         """One example of the right shapes, without reading anything."""
         tokens = np.zeros((1, self.seq_len), np.int32)
         return Batch((tokens,), tokens, tokens.astype(np.float32))
 
-    def _from_files(self) -> Splits:
+    def _from_files(self, kept: Kept) -> Splits:
         name = self.path or "Python's standard library"
         found = files.files_at(self.path) if self.path else files.standard_library()
         text = files.read_joined(found)
@@ -49,6 +55,17 @@ class Text:
             train, held_out = text, files.read_joined(files.files_at(self.eval_path))
         else:
             train, held_out = np.split(text, [len(text) * 9 // 10])
+        if self.tokenizer != _BYTES and len(held_out):
+            # Decoded whole and cut again, since a character can span the cut.
+            parts = [
+                files.as_text(x.tobytes(), name)
+                for x in ([train, held_out] if self.eval_path else [text])
+            ]
+            cut = len(parts[0]) * 9 // 10
+            parts = parts if self.eval_path else [parts[0][:cut], parts[0][cut:]]
+            vocabulary, kept = vocabulary_for(self.tokenizer, kept, lambda: parts[:1])
+            train, held_out = (np.array(vocabulary.encode(part), np.int32) for part in parts)
+            text = np.concatenate([train, held_out])
         if len(held_out) < 2:
             raise UsageError(f"{self.eval_path or name} is empty, or nearly. Give more text.")
         return Splits(
@@ -56,8 +73,9 @@ class Text:
             _Windows(held_out, self.seq_len, name),
             "input",
             fingerprint([train, held_out]),
-            f"{name}, {len(train):,} bytes and {len(held_out):,} held out",
+            f"{name}, {len(train):,} tokens and {len(held_out):,} held out",
             whole=None if self.eval_path else _Windows(text, self.seq_len, name),
+            kept=kept,
         )
 
     def _from_tfds(self) -> Splits:
@@ -98,7 +116,7 @@ class _Windows(Indexed):
             return -(-targets // self.length)
         if targets < self.length:
             raise UsageError(
-                f"{self.name} has {len(self.tokens):,} bytes to train on, and one window needs "
+                f"{self.name} has {len(self.tokens):,} tokens to train on, and one window needs "
                 f"{self.length + 1:,}. Give more text, or a lower --gin.SEQ_LEN."
             )
         return max(1, (targets - self.length + 1) // self.length)

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from ginrail.data.files import LAST_TENTH
 from ginrail.data.lazy_tensorflow import tensorflow, tensorflow_datasets
 from ginrail.data.pipelines import Records
 from ginrail.data.sources import Splits
@@ -49,7 +50,11 @@ def splits_of(
     """Holds out `eval_split`, or else 'validation', or else the last 10% of 'train'."""
     tfds, info = tensorflow_datasets(), builder.info
     eval_split = eval_split or ("validation" if "validation" in info.splits else None)
-    names = ("train", eval_split) if eval_split else ("train[:90%]", "train[90%:]")
+    names = (
+        ("train", eval_split)
+        if eval_split not in (None, LAST_TENTH)
+        else ("train[:90%]", LAST_TENTH)
+    )
     try:
         sizes = [info.splits[name].num_examples for name in names]
     except (KeyError, ValueError) as error:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -33,7 +34,11 @@ class Sampler:
 
 
 def stream(
-    decoder: Decoder, prompts: Sequence[Sequence[int]], max_tokens: int, sampler: Sampler
+    decoder: Decoder,
+    prompts: Sequence[Sequence[int]],
+    max_tokens: int,
+    sampler: Sampler,
+    source: Sequence[Any] = (),
 ) -> Iterator[tuple[int, int]]:
     """Yields (the prompt's index, a new token) as they are drawn. A stop token isn't yielded.
 
@@ -45,11 +50,11 @@ def stream(
     rngs = [np.random.default_rng(sampler.seed + row) for row in range(len(texts))]
     unfinished = set(range(len(texts)) if max_tokens > 0 else ())
     # No row is padded: each reads its prompt, then its own draws, from position 0 in step.
-    cache, first, position = decoder.start(len(texts)), 0, 0
+    cache, first, position = decoder.start(len(texts), *source), 0, 0
     while unfinished:
         if position - first == decoder.capacity:
             first = position = position - decoder.capacity // 2
-            cache = decoder.start(len(texts))
+            cache = decoder.start(len(texts), *source)
         tokens = np.array([text[min(position, len(text) - 1)] for text in texts], np.int32)
         logits, cache = decoder.step(cache, tokens)
         position += 1
@@ -63,10 +68,14 @@ def stream(
 
 
 def generate(
-    decoder: Decoder, prompts: Sequence[Sequence[int]], max_tokens: int, sampler: Sampler
+    decoder: Decoder,
+    prompts: Sequence[Sequence[int]],
+    max_tokens: int,
+    sampler: Sampler,
+    source: Sequence[Any] = (),
 ) -> list[list[int]]:
     """The continuation of each prompt."""
     continuations: list[list[int]] = [[] for _ in prompts]
-    for row, token in stream(decoder, prompts, max_tokens, sampler):
+    for row, token in stream(decoder, prompts, max_tokens, sampler, source):
         continuations[row].append(token)
     return continuations

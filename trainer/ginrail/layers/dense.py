@@ -14,7 +14,7 @@ from ginrail.ranges import Count
 
 Activation = Literal["relu", "gelu", "silu", "tanh"]
 
-_FAN_IN = VarianceScaling()
+FAN_IN = VarianceScaling()
 _UNIT_NORMAL = Normal(1.0)
 
 
@@ -24,7 +24,7 @@ class Dense:
 
     features: Count
     bias: bool = True
-    init: Initializer = _FAN_IN
+    init: Initializer = FAN_IN
 
     def __call__(self, x: jax.Array) -> jax.Array:
         dtype = compute_dtype()
@@ -47,7 +47,17 @@ class Embedding:
     def __call__(self, tokens: jax.Array) -> jax.Array:
         if not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise UsageError(f"Embedding takes integer tokens, not {tokens.dtype}.")
-        return jnp.take(param("table", (self.vocab_size, self.features), self.init), tokens, axis=0)
+        return jnp.take(self._table(), tokens, axis=0)
+
+    def logits(self, x: jax.Array) -> jax.Array:
+        """[..., features] -> [..., vocab_size], for an output layer that shares the table."""
+        rows, table = (
+            y.astype(compute_dtype()) for y in (x.reshape(-1, self.features), self._table())
+        )
+        return (rows @ table.T).reshape(*x.shape[:-1], self.vocab_size)
+
+    def _table(self) -> jax.Array:
+        return param("table", (self.vocab_size, self.features), self.init)
 
 
 @dataclass(frozen=True)
@@ -56,15 +66,11 @@ class FeedForward:
 
     hidden: Count
     activation: Activation = "relu"
+    bias: bool = True
+    init: Initializer = FAN_IN
+    output_init: Initializer = FAN_IN
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        hidden = getattr(jax.nn, self.activation)(child("up", Dense(self.hidden))(x))
-        return child("down", Dense(x.shape[-1]))(hidden)
-
-
-@dataclass(frozen=True)
-class Flatten:
-    """[batch, ...] -> [batch, features]."""
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return x.reshape(x.shape[0], -1)
+        hidden = child("up", Dense(self.hidden, self.bias, self.init))(x)
+        hidden = getattr(jax.nn, self.activation)(hidden)
+        return child("down", Dense(x.shape[-1], self.bias, self.output_init))(hidden)

@@ -1,5 +1,6 @@
 """Initial values of parameters. An initializer is any function of (key, shape)."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -39,4 +40,16 @@ class VarianceScaling:
 
     def __call__(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         init = jax.nn.initializers.variance_scaling(self.scale, self.fan, self.distribution)
-        return init(key, shape, jnp.float32)
+        return init(key, (1, 1, *shape)[-max(2, len(shape)) :], jnp.float32).reshape(shape)
+
+
+@dataclass(frozen=True)
+class Orthogonal:
+    """A uniformly random orthogonal matrix of [all other axes, the last axis], times `scale`."""
+
+    scale: NonNegative = 1.0
+
+    def __call__(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        # JAX's is a QR with the signs corrected, but refuses scalars and vectors.
+        matrix = math.prod(shape[:-1]), math.prod(shape[-1:])
+        return jax.nn.initializers.orthogonal(self.scale)(key, matrix, jnp.float32).reshape(shape)

@@ -19,10 +19,20 @@ class LayerNorm:
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = x.astype(jnp.float32)
-        x = x - x.mean(-1, keepdims=True)
-        x = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon)
-        x = x * param("scale", x.shape[-1:], Constant(1.0))
+        x = RMSNorm(self.epsilon)(x - x.mean(-1, keepdims=True))
         return x + param("bias", x.shape[-1:], Constant()) if self.bias else x
+
+
+@dataclass(frozen=True)
+class RMSNorm:
+    """A root mean square of 1 over the last axis, in float32, then a scale."""
+
+    epsilon: Positive = 1e-6
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x.astype(jnp.float32)
+        x = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon)
+        return x * param("scale", x.shape[-1:], Constant(1.0))
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,17 @@ def rotate(x: jax.Array, where: jax.Array) -> jax.Array:
 
 
 @dataclass(frozen=True)
+class LearntPositions:
+    """Adds a learnt vector for each position to [batch, length, features]."""
+
+    max_len: Count
+    init: Initializer = _SMALL_NORMAL
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return AxialPositions(self.max_len, [self.max_len], init=self.init)(x)
+
+
+@dataclass(frozen=True)
 class AxialPositions:
     """Adds learnt positions to [batch, length, features], from one small table per grid axis.
 
@@ -80,7 +91,7 @@ class AxialPositions:
         widths = self.widths or [(features + i) // len(shape) for i in range(len(shape))]
         if length > self.max_len:
             raise UsageError(
-                f"The input has {length} positions, but AxialPositions.max_len is "
+                f"The input has {length} positions, but max_len is "
                 f"{self.max_len}. Raise it, or shorten the input."
             )
         if math.prod(shape) < self.max_len:

@@ -10,10 +10,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from ginrail.core import Layer, scan_chunks
 from ginrail.data.batches import Batch
 from ginrail.errors import UsageError
+from ginrail.ranges import Rate
 
 Total = tuple[jax.Array, jax.Array]
 Metric = Callable[[Any, jax.Array, jax.Array], Total]
@@ -26,6 +28,15 @@ def cross_entropy(logits: jax.Array, target: jax.Array, mask: jax.Array) -> Tota
     picked = jnp.where(jnp.arange(logits.shape[-1]) == target[..., None], logits, 0).sum(-1)
     known = (target >= 0) & (target < logits.shape[-1])
     return _weighted(jnp.where(known, jax.nn.logsumexp(logits, -1) - picked, jnp.nan), mask)
+
+
+def smoothed_cross_entropy(
+    logits: jax.Array, target: jax.Array, mask: jax.Array, smoothing: Rate = 0.1
+) -> Total:
+    """Cross-entropy with the share `smoothing` of each target spread over all classes."""
+    (nats, weight), logits = cross_entropy(logits, target, mask), _class_scores(logits, target)
+    uniform, _ = _weighted(jax.nn.logsumexp(logits, -1) - logits.mean(-1), mask)
+    return (1 - smoothing) * nats + smoothing * uniform, weight
 
 
 def bits_per_byte(logits: jax.Array, target: jax.Array, mask: jax.Array) -> Total:
@@ -41,12 +52,28 @@ def accuracy(logits: jax.Array, target: jax.Array, mask: jax.Array) -> Total:
 
 def squared_error(output: jax.Array, target: jax.Array, mask: jax.Array) -> Total:
     """The mean over all elements of the target."""
-    if output.shape not in (target.shape, (*target.shape, 1)):
-        raise UsageError(
-            f"The model's output is {list(output.shape)} and the target {list(target.shape)}. "
-            "squared_error needs them alike: change the last layer's size."
-        )
-    return _weighted(jnp.square(output.astype(jnp.float32).reshape(target.shape) - target), mask)
+    return _weighted(jnp.square(_like(target, output) - target), mask)
+
+
+def binary_cross_entropy(logits: jax.Array, target: jax.Array, mask: jax.Array) -> Total:
+    """Nats per bit, for a logit for each bit of the target."""
+    return _weighted(optax.sigmoid_binary_cross_entropy(_like(target, logits), target), mask)
+
+
+def bit_error_rate(logits: jax.Array, target: jax.Array, mask: jax.Array) -> Total:
+    """The share of bits that are wrong."""
+    return _weighted((_like(target, logits) > 0) != (target > 0.5), mask)
+
+
+def negative_log_likelihood(log_probs: jax.Array, target: jax.Array, mask: jax.Array) -> Total:
+    """For a model that returns the log-probability of each input. The target isn't read."""
+    return _weighted(-_like(target, log_probs), mask)
+
+
+def bits_per_dim(log_probs: jax.Array, target: jax.Array, mask: jax.Array) -> Total:
+    """The same in bits, for a log-probability that is per value of the input."""
+    nats, weight = negative_log_likelihood(log_probs, target, mask)
+    return nats / math.log(2), weight
 
 
 @dataclass(frozen=True)
@@ -88,6 +115,15 @@ class Scored:
 
 def _weighted(values: jax.Array, mask: jax.Array) -> Total:
     return jnp.where(mask != 0, values * mask, 0).sum(), mask.sum()
+
+
+def _like(target: jax.Array, output: jax.Array) -> jax.Array:
+    if output.shape not in (target.shape, (*target.shape, 1)):
+        raise UsageError(
+            f"The model's output is {list(output.shape)} and the target {list(target.shape)}. "
+            "This loss needs them alike: change the last layer's size, or Trainer.loss."
+        )
+    return output.astype(jnp.float32).reshape(target.shape)
 
 
 def _class_scores(logits: jax.Array, target: jax.Array) -> jax.Array:

@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 
+from ginrail.data.tokenizers import Kept
 from ginrail.errors import RunFailure, UsageError, first_line
 from ginrail.paths import as_path, is_remote, unused_path, write_whole
 from ginrail.training import hosts
@@ -61,7 +62,14 @@ class RunFolder:
                 )
             yield
 
-    def describe(self, config: str, step: int, fingerprint: str) -> None:
+    def kept(self) -> Kept:
+        """What the run learnt from its data. Until it has a checkpoint, nothing depends on that."""
+        folder = self.path / "tokenizer"
+        if not folder.exists() or not any(self.checkpoints.glob("[0-9]*")):
+            return {}
+        return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+    def describe(self, config: str, step: int, fingerprint: str, kept: Kept) -> None:
         """Notes a start from `step` in run.json, and the config with which it goes on."""
         start = {
             "versions": {"python": platform.python_version()}
@@ -77,6 +85,9 @@ class RunFolder:
             if self.config.exists() and self.config.read_bytes() != config.encode():
                 self.keep_earlier(self.config.name)
             write_whole(self.config, config.encode())
+            for name, content in kept.items():
+                (self.path / "tokenizer").mkdir(exist_ok=True)
+                write_whole(self.path / "tokenizer" / name, content)
 
     def keep_earlier(self, name: str) -> Any:
         """Copies a file that is about to be replaced."""

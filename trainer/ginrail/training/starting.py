@@ -55,7 +55,7 @@ class Start:
             self._announce(record, folder)
         with hosts.together():
             if hosts.is_primary():
-                folder.describe(_config_text(), record.step, fingerprint)
+                folder.describe(_config_text(), record.step, fingerprint, self._splits.kept)
         return state, replace(record, settings=self._settings, fingerprint=fingerprint)
 
     def _announce(self, record: Record, folder: RunFolder) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import gin
 import jax
@@ -12,7 +12,8 @@ import numpy as np
 
 from ginrail.core import Variables
 from ginrail.data.batches import Batch, evaluation_batches, prefetched, training_batches
-from ginrail.data.sources import Data, Source, Splits
+from ginrail.data.sources import Data, Source, Splits, load
+from ginrail.data.tokenizers import Vocabulary, vocabulary_for
 from ginrail.errors import Diverged, Interrupted, UsageError
 from ginrail.training import hosts, starting
 from ginrail.training.console import say
@@ -49,6 +50,16 @@ class Trainer(Recipe):
         return self._restored().variables
 
     @property
+    def vocabulary(self) -> Vocabulary:
+        """What turns text into this run's tokens and back."""
+
+        def lost() -> NoReturn:
+            raise UsageError(f"{self.output_dir} has no trained tokenizer. Train there first.")
+
+        tokenizer = getattr(self.data, "tokenizer", None) or lost()
+        return vocabulary_for(tokenizer, RunFolder(self.output_dir).kept(), lost)[0]
+
+    @property
     def nontrainable_params(self) -> dict[str, float]:
         """The schedules' entries for the current update, or for the first."""
         return self._record.entries or self._program.controls.entries([], 1)
@@ -65,7 +76,7 @@ class Trainer(Recipe):
         """
         folder = RunFolder(self.output_dir)
         with stop_requests() as stop:
-            splits = self.data.load()
+            splits = load(self.data, folder.kept())
             start = starting.Start(self, self._program, splits)
             with folder.claimed():
                 self._state, self._record = start.in_folder(folder, accept_changes)
@@ -84,7 +95,10 @@ class Trainer(Recipe):
 
     def evaluate(self, data: Data | None = None) -> Row:
         """The metrics on the held-out split, or on all of `data` if that is other data."""
-        variables, splits = self.variables, (data or self.data).load()
+        variables, splits = (
+            self.variables,
+            load(data or self.data, RunFolder(self.output_dir).kept()),
+        )
         source = splits.eval
         if splits.fingerprint != self._record.fingerprint:
             source = splits.whole or splits.eval

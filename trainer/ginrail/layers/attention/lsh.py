@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from ginrail.core import remember, set_state, state
 from ginrail.core.keys import stir
+from ginrail.errors import UsageError
 from ginrail.layers.attention import hashing
 from ginrail.layers.attention.banded import (
     Band,
@@ -20,6 +21,7 @@ from ginrail.layers.attention.banded import (
     line_up,
 )
 from ginrail.layers.attention.gathered import HIDDEN, cached, mix, scores_of
+from ginrail.layers.attention.published import attend_in_sorted_chunks
 from ginrail.layers.dropout import drop
 from ginrail.ranges import Count, Rate
 
@@ -31,6 +33,8 @@ class LSHAttention:
     That set depends on the prefix alone, so nothing leaks from later tokens or padding, and
     decoding is exact. One softmax spans the rounds. With `hard_k`, it spans only the query's k
     best distinct keys. A token attends to itself only when it sees nothing else.
+
+    `published` gives the paper's form, which does leak, and has no `hard_k` and no decoding.
     """
 
     n_buckets: Count | Sequence[Count] = 32
@@ -38,6 +42,7 @@ class LSHAttention:
     chunk_len: Count = 64
     hard_k: Count | None = None
     dropout: Rate | None = None
+    published: bool = False
     shares_keys: ClassVar[bool] = True
 
     def attend(
@@ -48,6 +53,10 @@ class LSHAttention:
         mask: jax.Array | None,
         rate: jax.Array | None,
     ) -> jax.Array:
+        if self.published:
+            if self.hard_k is not None:
+                raise UsageError("The published form of LSH has no hard_k. Unset one of the two.")
+            return attend_in_sorted_chunks(q, k, v, self._sort(q)[0], mask, self.chunk_len, rate)
         band, line = Band(self.chunk_len, nearest=1), self._line_up(q, mask)
         noise = None if rate is None else Noise.shared_across_chunks(q, band, rate)
         if self.hard_k is None:
@@ -61,6 +70,10 @@ class LSHAttention:
         return jnp.where(best[:, :1] >= 0, mix(weights, values[best]), values).reshape(v.shape)
 
     def decode(self, q: jax.Array, k: jax.Array, v: jax.Array, position: jax.Array) -> jax.Array:
+        if self.published:
+            raise UsageError(
+                "The published form of LSH can't decode. Unset LSHAttention.published."
+            )
         keys, values = cached("keys", k, position, None), cached("values", v, position, None)
         seen = self._visit_buckets(q, position)
 
@@ -76,7 +89,7 @@ class LSHAttention:
     def _factors(self) -> tuple[int, ...]:
         return hashing.bucket_factors(self.n_buckets)
 
-    def _line_up(self, q: jax.Array, mask: jax.Array | None) -> Line:
+    def _sort(self, q: jax.Array) -> tuple[jax.Array, jax.Array]:
         # Drawn outside `remember`, so that a replay uses up the same keys.
         rotation = hashing.rotations(self.n_hashes, q.shape[-1], self._factors)
 
@@ -84,7 +97,10 @@ class LSHAttention:
             buckets = hashing.buckets_of(q, rotation, self._factors).swapaxes(2, 3)
             return hashing.sort_by_bucket(buckets, math.prod(self._factors))
 
-        order, buckets = remember(sort)
+        return remember(sort)
+
+    def _line_up(self, q: jax.Array, mask: jax.Array | None) -> Line:
+        order, buckets = self._sort(q)
         ranks = jnp.broadcast_to(jnp.arange(order.shape[-1]), order.shape)
         rank = jnp.put_along_axis(order, order, ranks, -1, inplace=False, mode="promise_in_bounds")
         groups = [buckets]

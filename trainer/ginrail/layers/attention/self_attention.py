@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from ginrail.core import child, mode
+from ginrail.core.variables import Initializer
 from ginrail.errors import UsageError
-from ginrail.layers.dense import Dense
+from ginrail.layers.dense import FAN_IN, Dense
 from ginrail.layers.dropout import active_rate
 from ginrail.layers.positions import positions, rotate
 from ginrail.ranges import Count
@@ -50,21 +51,18 @@ class SelfAttention:
     n_heads: Count = 4
     d_head: Count | None = None
     rotary: bool = False
+    init: Initializer = FAN_IN
+    output_init: Initializer = FAN_IN
 
     def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
         batch, length, features = x.shape
-        if self.d_head is None and features % self.n_heads:
-            raise UsageError(
-                f"A width of {features} doesn't divide among {self.n_heads} heads. "
-                "Change n_heads, or set d_head."
-            )
         if mask is not None and (mask.shape != (batch, length) or mode() == "decode"):
             raise UsageError(f"The mask must be [{batch}, {length}], and decoding takes none.")
-        d_head = self.d_head or features // self.n_heads
+        d_head = head_size(features, self.n_heads, self.d_head)
         where = positions(length)
 
         def project(name: str, rotary: bool) -> jax.Array:
-            y = child(name, Dense(self.n_heads * d_head, bias=False))(x)
+            y = child(name, Dense(self.n_heads * d_head, False, self.init))(x)
             y = y.reshape(batch, length, self.n_heads, d_head)
             return rotate(y, where) if rotary else y
 
@@ -78,7 +76,18 @@ class SelfAttention:
             y = self.pattern.decode(q[:, 0], k[:, 0], v[:, 0], where[0])
         else:
             y = self.pattern.attend(q, k, v, mask, rate)
-        return child("output", Dense(features, bias=False))(y.reshape(batch, length, -1))
+        return child("output", Dense(features, False, self.output_init))(
+            y.reshape(batch, length, -1)
+        )
+
+
+def head_size(features: int, n_heads: int, d_head: int | None) -> int:
+    if d_head is None and features % n_heads:
+        raise UsageError(
+            f"A width of {features} doesn't divide among {n_heads} heads. "
+            "Change n_heads, or set d_head."
+        )
+    return d_head or features // n_heads
 
 
 def _unit_length(x: jax.Array) -> jax.Array:

@@ -1,0 +1,52 @@
+"""Image classifiers: [batch, height, width, channels] -> logits [batch, n_classes]."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+
+from ginrail.core import Layer, child
+from ginrail.layers import BatchNorm, Conv, Dense, Dropout, Flatten, MaxPool, Residual, Serial
+from ginrail.ranges import Count, Natural, Rate
+
+
+@dataclass(frozen=True)
+class LeNet:
+    """Convolutions with pooling and batch norm, then one hidden dense layer."""
+
+    n_classes: Count = 10
+    widths: Sequence[Count] = (32, 64)
+    kernel_size: Count = 3
+    hidden: Count = 256
+    dropout: Rate | None = None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        convolutions = [_unit(width, self.kernel_size, pool=True) for width in self.widths]
+        dense = [Dense(self.hidden, bias=False), BatchNorm(), jax.nn.relu, Dropout(self.dropout)]
+        x = Flatten()(child("convolutions", Serial(convolutions))(x))
+        return child("head", Dense(self.n_classes))(child("dense", Serial(dense))(x))
+
+
+@dataclass(frozen=True)
+class ResNet:
+    """Stage i halves the image, widens it to `widths[i]`, and has `blocks` residual blocks."""
+
+    n_classes: Count = 10
+    widths: Sequence[Count] = (32, 64, 128)
+    blocks: Natural = 1
+    dropout: Rate | None = None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for index, width in enumerate(self.widths):
+            block = Residual(Serial([_unit(width), _unit(width)]))
+            x = child(f"stages/{index}", Serial([_unit(width, pool=True), *[block] * self.blocks]))(
+                x
+            )
+        return child("head", Dense(self.n_classes))(Dropout(self.dropout)(x.mean((1, 2))))
+
+
+def _unit(width: int, kernel_size: int = 3, pool: bool = False) -> Layer:
+    # Pooling first leaves a quarter of the values to normalise.
+    pooling = {"pool": MaxPool(padding="SAME")} if pool else {}
+    convolution = Conv(width, kernel_size, bias=False)
+    return Serial({"conv": convolution, **pooling, "norm": BatchNorm(), "relu": jax.nn.relu})

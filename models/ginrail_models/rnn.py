@@ -1,0 +1,71 @@
+"""Recurrent models. Each takes any recurrent layer: a GRU, an LSTM or an NTM."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ginrail.core import child
+from ginrail.layers import GRU, LSTM, NTM, Dense, Dropout, Embedding, LayerNorm, Normal
+from ginrail.layers.recurrent import Recurrent
+from ginrail.ranges import Count, Rate
+
+_GRU, _LSTM, _NTM = GRU(256), LSTM(128), NTM()
+
+
+@dataclass(frozen=True)
+class RecurrentLM:
+    """Tokens [batch, length] -> logits [batch, length, vocab_size] for each next token."""
+
+    layer: Recurrent = _GRU
+    vocab_size: Count = 256
+    d_embedding: Count = 64
+    n_layers: Count = 1
+    dropout: Rate | None = None
+
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        x = child("embedding", Embedding(self.vocab_size, self.d_embedding))(tokens)
+        for index in range(self.n_layers):
+            y = child(f"layers/{index}", self.layer)(x)
+            y = child(f"norms/{index}", LayerNorm())(y)
+            y = child(f"drops/{index}", Dropout(self.dropout))(y)
+            x = x + y if index else y
+        return child("head", Dense(self.vocab_size))(x)
+
+
+@dataclass(frozen=True)
+class RecurrentClassifier:
+    """Tokens [batch, length], padded with 0 -> logits [batch, n_classes].
+
+    It reads both ways, and keeps each feature's highest value.
+    """
+
+    layer: Recurrent = _LSTM
+    vocab_size: Count = 8000
+    n_classes: Count = 2
+    d_embedding: Count = 128
+    dropout: Rate | None = None
+    token_dropout: Rate | None = None
+
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        layer: Any = self.layer
+        is_real = tokens != 0
+        x = child("embedding", Embedding(self.vocab_size, self.d_embedding, Normal(0.1)))(tokens)
+        x = Dropout(self.token_dropout, [2], "token_dropout_rate")(x)
+        x = child("drop", Dropout(self.dropout))(x)
+        ways = {"forward": layer, "backward": replace(layer, reverse=True)}
+        x = jnp.concatenate([child(k, way)(x, is_real.sum(1)) for k, way in ways.items()], -1)
+        x = x.max(1, where=is_real[..., None], initial=-1)
+        return child("head", Dense(self.n_classes))(Dropout(self.dropout)(x))
+
+
+@dataclass(frozen=True)
+class Transducer:
+    """Vectors [batch, length, inputs] -> vectors [batch, length, outputs]."""
+
+    layer: Recurrent = _NTM
+    outputs: Count = 8
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return child("head", Dense(self.outputs))(child("layer", self.layer)(x))

@@ -1,0 +1,138 @@
+"""Pre-norm Transformers (Vaswani et al., 2017): a language model and an encoder-decoder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from ginrail.core import Layer, child
+from ginrail.layers import (
+    CrossAttention,
+    Dense,
+    DotProductAttention,
+    Dropout,
+    Embedding,
+    FeedForward,
+    LayerNorm,
+    LearntPositions,
+    Normal,
+    SelfAttention,
+)
+from ginrail.layers.dense import Activation
+from ginrail.ranges import Count, Positive, Rate
+
+
+@dataclass(frozen=True)
+class _Transformer:
+    """Weights start as normal(`init_stddev`), less for those that write to the residual stream.
+
+    Positions are learnt, or `rotary`.
+    """
+
+    vocab_size: Count = 256
+    d_model: Count = 256
+    d_ff: Count = 1024
+    n_layers: Count = 4
+    n_heads: Count = 4
+    max_len: Count = 1024
+    rotary: bool = False
+    activation: Activation = "gelu"
+    bias: bool = True
+    dropout: Rate | None = None
+    attention_dropout: Rate | None = None
+    init_stddev: Positive = 0.02
+
+    def _embedding(self) -> Any:
+        return child(
+            "embedding", Embedding(self.vocab_size, self.d_model, Normal(self.init_stddev))
+        )
+
+    def _stack(
+        self, x: jax.Array, mask: jax.Array | None, causal: bool, sources: Sequence[Layer] = ()
+    ) -> jax.Array:
+        """`sources` has, for each layer, what attends to the encoder."""
+        init, output_init = (
+            Normal(self.init_stddev),
+            Normal(self.init_stddev / (2 * self.n_layers) ** 0.5),
+        )
+        pattern = DotProductAttention(causal, self.attention_dropout)
+        attention = SelfAttention(pattern, self.n_heads, None, self.rotary, init, output_init)
+        feed_forward = FeedForward(self.d_ff, self.activation, self.bias, init, output_init)
+
+        def add(name: str, layer: Layer, x: jax.Array, *context: Any) -> jax.Array:
+            y = child(name, layer)(child(f"{name}_norm", LayerNorm(bias=self.bias))(x), *context)
+            return x + child(f"{name}_drop", Dropout(self.dropout))(y)
+
+        if not self.rotary:
+            x = child("positions", LearntPositions(self.max_len, init))(x)
+        x = Dropout(self.dropout)(x)
+        for index in range(self.n_layers):
+            x = add(f"{index}/attention", attention, x, mask)
+            if sources:
+                x = add(f"{index}/source", sources[index], x)
+            x = add(f"{index}/feed_forward", feed_forward, x)
+        return child("norm", LayerNorm(bias=self.bias))(x)
+
+
+@dataclass(frozen=True)
+class TransformerLM(_Transformer):
+    """Tokens [batch, length] -> logits for each next token, from the embeddings if `tied`."""
+
+    tied: bool = True
+
+    def __call__(self, tokens: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+        features, head = self.features_and_head(tokens, mask)
+        return head(features)
+
+    def features_and_head(
+        self, tokens: jax.Array, mask: jax.Array | None = None
+    ) -> tuple[jax.Array, Layer]:
+        embedding = self._embedding()
+        features = child("blocks", self._stack)(embedding(tokens), mask, causal=True)
+        head = Dense(self.vocab_size, self.bias, Normal(self.init_stddev))
+        return features, embedding.logits if self.tied else child("head", head)
+
+
+@dataclass(frozen=True)
+class Translator(_Transformer):
+    """A source, padded with 0, and the target so far -> logits for each next target token.
+
+    One table embeds both languages and gives the logits.
+    """
+
+    def __call__(self, source: jax.Array, target: jax.Array) -> jax.Array:
+        features, head = self.features_and_head(source, target)
+        return head(features)
+
+    def features_and_head(self, source: jax.Array, target: jax.Array) -> tuple[jax.Array, Layer]:
+        embedding, cross = self._embedding(), self._cross()
+        context = self._encode(embedding, cross, source)
+        return self._decode(embedding, cross, target, context), embedding.logits
+
+    def encode(self, source: jax.Array) -> Any:
+        return self._encode(self._embedding(), self._cross(), source)
+
+    def decode(self, target: jax.Array, context: Any) -> jax.Array:
+        embedding = self._embedding()
+        return embedding.logits(self._decode(embedding, self._cross(), target, context))
+
+    def _cross(self) -> list[Any]:
+        layer = CrossAttention(self.n_heads, dropout=self.attention_dropout)
+        return [child(f"cross/{index}", layer) for index in range(self.n_layers)]
+
+    def _encode(self, embedding: Layer, cross: list[Any], source: jax.Array) -> Any:
+        x, mask = embedding(source) * self.d_model**0.5, source != 0
+        memory = child("encoder", self._stack)(x, mask, causal=False)
+        return [layer.project(memory) for layer in cross], mask
+
+    def _decode(
+        self, embedding: Layer, cross: list[Any], target: jax.Array, context: Any
+    ) -> jax.Array:
+        memories, mask = context
+
+        def reader(layer: Any, memory: Any) -> Layer:
+            return lambda x: layer.attend(x, memory, mask)
+
+        x, sources = embedding(target) * self.d_model**0.5, list(map(reader, cross, memories))
+        return child("decoder", self._stack)(x, None, causal=True, sources=sources)

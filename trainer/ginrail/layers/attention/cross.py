@@ -1,0 +1,49 @@
+"""Attention from one sequence to another."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from ginrail.core import child
+from ginrail.layers.attention.dot_product import exact_attention
+from ginrail.layers.attention.self_attention import head_size
+from ginrail.layers.dense import Dense
+from ginrail.layers.dropout import active_rate
+from ginrail.ranges import Count, Rate
+
+KeysAndValues = tuple[jax.Array, jax.Array]
+
+
+@dataclass(frozen=True)
+class CrossAttention:
+    """[batch, length, features] sees `memory` [batch, its length, ...] where `mask` is true.
+
+    Decoding calls `project` once and `attend` for each token.
+    """
+
+    n_heads: Count = 4
+    d_head: Count | None = None
+    dropout: Rate | None = None
+    chunk_size: Count = 512
+
+    def __call__(self, x: jax.Array, memory: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+        return self.attend(x, self.project(memory), mask)
+
+    def project(self, memory: jax.Array) -> KeysAndValues:
+        d_head = head_size(memory.shape[-1], self.n_heads, self.d_head)
+        return self._heads("key", memory, d_head), self._heads("value", memory, d_head)
+
+    def attend(
+        self, x: jax.Array, memory: KeysAndValues, mask: jax.Array | None = None
+    ) -> jax.Array:
+        k, v = memory
+        q = self._heads("query", x, k.shape[-1]) * k.shape[-1] ** -0.5
+        seen = jnp.ones((1, 1, 1), bool) if mask is None else mask[:, None] != 0
+        rate = active_rate("attention_dropout_rate", self.dropout)
+        y = exact_attention(q, k, v, lambda _: seen, rate, self.chunk_size)
+        return child("output", Dense(x.shape[-1], bias=False))(y.reshape(*x.shape[:2], -1))
+
+    def _heads(self, name: str, x: jax.Array, d_head: int) -> jax.Array:
+        y = child(name, Dense(self.n_heads * d_head, bias=False))(x)
+        return y.reshape(*x.shape[:2], self.n_heads, d_head)

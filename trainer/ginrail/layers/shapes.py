@@ -1,0 +1,48 @@
+"""Layers that rearrange or pick from each example."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from ginrail.ranges import Count
+
+
+@dataclass(frozen=True)
+class Flatten:
+    """[batch, ...] -> [batch, features]."""
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x.reshape(x.shape[0], -1)
+
+
+@dataclass(frozen=True)
+class Reshape:
+    """[batch, ...] -> [batch, *shape], where one size may be -1."""
+
+    shape: Sequence[int]
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x.reshape(x.shape[0], *self.shape)
+
+
+@dataclass(frozen=True)
+class Slice:
+    """start:stop:step along an axis, as in Python."""
+
+    start: int | None = None
+    stop: int | None = None
+    step: Count = 1
+    axis: int = 1
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x[(slice(None),) * (self.axis % x.ndim) + (slice(self.start, self.stop, self.step),)]
+
+
+@dataclass(frozen=True)
+class Pick:
+    """[batch, length, ...] and a position for each example -> [batch, ...]."""
+
+    def __call__(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+        return jnp.asarray(x)[jnp.arange(len(x)), positions]
