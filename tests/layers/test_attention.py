@@ -9,7 +9,13 @@ import pytest
 
 from ginrail import UsageError
 from ginrail.core import transform
-from ginrail.layers import DotProductAttention, LocalAttention, LSHAttention, SelfAttention
+from ginrail.layers import (
+    CrossAttention,
+    DotProductAttention,
+    LocalAttention,
+    LSHAttention,
+    SelfAttention,
+)
 from ginrail.layers.attention import banded, hashing
 from support.checks import KEY, assert_close, normal, run
 
@@ -54,7 +60,7 @@ def weigh(xp, counts, q, k, v):
 
 PATTERNS = [
     DotProductAttention(),
-    DotProductAttention(causal=False),
+    DotProductAttention(causal=False, chunk_size=7),
     LocalAttention(5),
     LSHAttention(4, 1, 4),
     LSHAttention(2, 3, 7),
@@ -117,3 +123,37 @@ def test_many_buckets_are_factored_and_an_odd_count_is_refused():
     assert hashing.bucket_factors(2048) == (32, 64)
     with pytest.raises(UsageError, match="even number"):
         run(SelfAttention(LSHAttention(5)), normal(1, 4, 8))
+
+
+def test_the_published_form_equals_brute_force():
+    q, k, v = (normal(1, 22, 1, 6, seed=seed) / 2 for seed in range(3))
+    counts = np.zeros((22, 22))
+    for buckets in numpy_buckets(q[0, :, 0], 2, [4]):
+        chunk = np.argsort(np.argsort(buckets, kind="stable")) // 5
+        counts += np.isin((chunk[:, None] - chunk) % 5, [0, 1]) * np.tri(22, k=-1)
+    counts += np.diag(counts.sum(1) == 0)
+    y, _ = run(lambda *qkv: LSHAttention(4, 2, 5, published=True).attend(*qkv, None, None), q, k, v)
+    assert_close(y, weigh(np, counts, q, k, v))
+
+
+def test_cross_attention_matches_numpy():
+    x, memory, mask = normal(2, 3, 4), normal(2, 5, 6), np.arange(5) < np.array([[5], [2]])
+    y, variables = run(CrossAttention(2, chunk_size=2), x, memory, mask)
+    q, k, v = (
+        (z @ variables.params[f"{name}/kernel"]).reshape(2, -1, 2, 3)
+        for name, z in [("query", x), ("key", memory), ("value", memory)]
+    )
+    mixed = weigh(np, mask[:, None, None], q / 3**0.5, k, v).reshape(2, 3, 6)
+    assert_close(y, mixed @ variables.params["output/kernel"])
+
+
+def test_exact_attention_needs_memory_linear_in_the_length():
+    model = transform(SelfAttention(DotProductAttention(chunk_size=64), 2))
+
+    def temporary_bytes(length):
+        x = jax.ShapeDtypeStruct((1, length, 16), jnp.float32)
+        gradient = jax.jit(jax.grad(lambda v, x: model.apply(v, None, x)[0].sum()))
+        compiled = gradient.lower(jax.eval_shape(model.init, KEY, x), x).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(8192) < 4.5 * temporary_bytes(2048)

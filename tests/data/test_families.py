@@ -1,0 +1,154 @@
+"""Sentences, images and synthetic tasks."""
+
+import itertools
+
+import jax
+import numpy as np
+import pytest
+
+from ginrail import UsageError
+from ginrail.data import (
+    Characters,
+    Copy,
+    Duplication,
+    Images,
+    LabelledText,
+    ParallelText,
+    SentencePiece,
+    Text,
+)
+from ginrail.data.batches import Position, evaluation_batches, training_batches
+from ginrail.data.sources import Share
+from support import samples
+
+
+@pytest.fixture
+def root(tmp_path, monkeypatch):
+    monkeypatch.chdir(samples.write_all(tmp_path))
+    return tmp_path
+
+
+def read(splits, count, share=Share(8), start=Position()):  # noqa: B008
+    return list(itertools.islice(training_batches(splits, share, 0, start), count))
+
+
+def same(a, b):
+    return jax.tree.all(jax.tree.map(np.array_equal, a, b))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        ParallelText("parallel", tokenizer=SentencePiece(60), length_buckets=[6, 12]),
+        LabelledText("labelled", tokenizer=Characters(), length_buckets=[10, 25]),
+        Images("idx", crop_padding=2, flip=True),
+        Text("text.txt", 16, tokenizer=SentencePiece(40, "unigram")),
+        Duplication(8),
+        Copy(),
+    ],
+    ids=lambda data: type(data).__name__,
+)
+def test_batches_resume_exactly_and_do_not_depend_on_the_hosts(root, data):
+    batches = read(data.load(), 30)
+    splits = data.load()
+    for done in (1, 13, 20):
+        assert same(read(splits, 30 - done, start=batches[done - 1][1]), batches[done:])
+    halves = [[batch for batch, _ in read(splits, 30, Share(8, host, 2))] for host in (0, 1)]
+    assert same(jax.tree.map(lambda *x: np.concatenate(x), *halves), [b for b, _ in batches])
+    assert len({batch.inputs[0].shape for batch, _ in batches}) <= 3
+
+
+def test_an_epoch_of_pairs_has_each_once_shifted_and_masked(root):
+    data = ParallelText("parallel", tokenizer=Characters(), length_buckets=[10, 25])
+    splits, found, widths = data.load(), [], set()
+    vocabulary = data.tokenizer.open(splits.kept["characters.json"])
+    for ((source, shifted), target, mask), _ in read(splits, 25, Share(4)):
+        widths.add(target.shape[1])
+        assert (shifted[:, 0] == 1).all() and same(shifted[:, 1:], target[:, :-1])
+        for a, b, length in zip(
+            source.tolist(), target.tolist(), mask.sum(1).astype(int), strict=True
+        ):
+            assert b[length - 1] == 1 and not any(b[length:])
+            found.append(tuple("".join(vocabulary.decode(x[: length - 1])) for x in (a, b)))
+    assert sorted(found) == sorted((s, s.upper()) for s in samples.sentences(100))
+    assert len(widths) == 3 and {10, 25} < widths
+
+
+@pytest.mark.parametrize("tokenizer", [Characters(), SentencePiece(50)])
+def test_a_kept_tokenizer_is_used_on_other_data(root, tokenizer):
+    kept = Text("text.txt", 8, tokenizer=tokenizer).load().kept
+    vocabulary = tokenizer.open(kept[tokenizer.file_name])
+    assert (
+        "".join(vocabulary.decode(vocabulary.encode("ten  two\nsix é"))).lstrip()
+        == "ten  two\nsix \ufffd"
+    )
+    (root / "other.txt").write_text("zebra " * 50)
+    assert Text("other.txt", 8, tokenizer=tokenizer).load(kept).kept == kept
+
+
+def test_a_stray_byte_and_windows_line_ends_are_read_with_a_warning(root, capsys):
+    (root / "clean").write_text("1 café one\n0 two\n" * 9)
+    (root / "messy").write_bytes(b"\xef\xbb\xbf" + b"1 caf\xe9 one\r\n\r\n0 two\r\n" * 9)
+    clean, messy = (
+        LabelledText(name, tokenizer=Characters()).load() for name in ("clean", "messy")
+    )
+    assert clean.fingerprint == messy.fingerprint and "Windows-1252" in capsys.readouterr().err
+
+
+def test_idx_and_npz_give_the_same_images(root):
+    (x, y), (x_test, y_test) = samples.images(100), samples.images(20, 1)
+    np.savez("images.npz", x_train=x, y_train=y, x_test=x_test, y_test=y_test)
+    for path in ("idx", "images.npz"):
+        (batch,) = evaluation_batches(Images(path, flip=True).load().eval, "input", Share(20), None)
+        np.testing.assert_allclose(batch.inputs[0], x_test[..., None] / 255, rtol=1e-6)
+        assert same(batch.target, y_test)
+    assert "90 images and 10 held out" in Images("idx", "train[90%:]").load().description
+
+
+def test_each_training_image_is_a_crop_perhaps_flipped(root):
+    plain, moved = (
+        read(Images("idx", crop_padding=n, flip=n > 0).load(), 2, Share(100)) for n in (0, 1)
+    )
+    seen = set()
+    for (before, _), (after, _) in zip(plain, moved, strict=True):
+        for image, result in zip(before.inputs[0][..., 0], after.inputs[0][..., 0], strict=True):
+            ways = itertools.product(range(3), range(3), (1, -1))
+            (way,) = [
+                w
+                for w in ways
+                if same(np.pad(image, 1)[w[0] :, w[1] :][:8, :12][:, :: w[2]], result)
+            ]
+            seen.add(way)
+    assert len(seen) == 18
+
+
+def test_the_synthetic_tasks_score_only_the_copy():
+    (((tokens,), target, mask), _), *_ = read(Duplication(10).load(), 1)
+    assert same(target[:, :5], target[:, 5:]) and same(tokens[:, 1:], target[:, :-1])
+    assert same(target[0] == 0, np.arange(10) % 5 == 0) and mask[0].tolist() == [0] * 6 + [1] * 4
+    (((inputs,), target, mask), _), *_ = read(Copy().load(), 1, Share(200))
+    assert set(mask.sum(1)) == set(range(1, 21))
+    for x, y, scored in zip(inputs, target, mask > 0, strict=True):
+        length = x[:, 8].argmax()
+        assert same(y[scored], x[:length, :8]) and not x[scored].any()
+    held_out = next(evaluation_batches(Copy().load().eval, "input", Share(4), None))
+    assert set(held_out.mask.sum(1)) == {40}
+
+
+@pytest.mark.parametrize(
+    ("data", "file", "content", "message"),
+    [
+        (ParallelText("parallel"), "parallel/train.en", b"one", "1 lines and train.de.gz 100"),
+        (ParallelText("parallel", target="fr"), "x", b"", "no file train.fr"),
+        (ParallelText("parallel"), "parallel/train.de.gz", b"plain", "Can't read"),
+        (LabelledText("labelled"), "labelled/test.txt", b"1 a\nyes b", "test.txt:2: Start each"),
+        (LabelledText("labelled", tokenizer=SentencePiece(8)), "x", b"", "Raise SentencePiece"),
+        (Images("idx"), "idx/train-images-idx3-ubyte", b"\0\0\x08\x01\0\0\0\x09abc", "cut short"),
+        (Images("a.npz"), "a.npz", b"\x80\x04N.", "Save plain arrays"),
+        (Images("labelled"), "x", b"", "has no training images"),
+    ],
+)
+def test_a_bad_file_is_named(root, data, file, content, message):
+    (root / file).write_bytes(content)
+    with pytest.raises(UsageError, match=message):
+        data.load()

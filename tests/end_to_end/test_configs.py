@@ -1,0 +1,53 @@
+"""Every shipped config, made small, survives a kill."""
+
+import pytest
+
+from drills.processes import losses, saved_bytes, saved_steps, train, trainer
+from ginrail.config.reading import SHIPPED
+from support import samples
+
+TEXT, IDX = "--data=text.txt", "--data=idx"
+SMALL_REFORMER = [TEXT, "--gin.SEQ_LEN=32", "--gin.ReformerLM.n_layers=2"]
+SMALL_REFORMER += ["--gin.ReformerLM.d_model=16", "--gin.ReformerLM.d_ff=16"]
+SMALL = {
+    "flow_images": [IDX, "--gin.ImageFlow.depth=1"],
+    "gru_lm": [TEXT, "--gin.GRU.features=16"],
+    "lenet_bn": [IDX],
+    "lstm_classify": ["--data=labelled", "--gin.LSTM.features=8", "--gin.VOCAB_SIZE=40"],
+    "mlp_mnist": [IDX],
+    "ntm_copy": [],
+    "reformer": SMALL_REFORMER,
+    "reformer_duplication": ["--gin.SEQ_LEN=32"],
+    "reformer_enwik8": SMALL_REFORMER,
+    "reformer_tiny": [TEXT],
+    "resnet": [IDX, "--gin.ResNet.widths=[4, 8]"],
+    "transformer_shakespeare": [TEXT, "--gin.TransformerLM.n_layers=1"],
+    "transformer_translate": [
+        "--data=parallel",
+        "--gin.Translator.n_layers=1",
+        "--gin.VOCAB_SIZE=60",
+        "--gin.ParallelText.length_buckets=[12]",
+    ],
+}
+
+
+def test_no_shipped_config_is_left_out():
+    assert set(SMALL) == {path.stem for path in SHIPPED.glob("*.gin")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SMALL)
+def test_a_killed_run_ends_as_an_unbroken_one(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(samples.write_all(tmp_path))
+    flags = [f"--config={name}.gin", *SMALL[name]]
+    flags += trainer(batch_size=4, log_every=1, checkpoint_every=7, eval_examples=8)
+    killed, unbroken = tmp_path / "killed", tmp_path / "unbroken"
+    process = train(killed, *flags, *trainer(steps=10**6))
+    process.wait_until(lambda: saved_steps(killed))
+    process.popen.kill()
+    process.ends(-9)
+    steps = saved_steps(killed)[-1] + 20
+    assert "Resuming" in train(killed, *flags, *trainer(steps=steps)).ends(0).stderr
+    train(unbroken, *flags, *trainer(steps=steps)).ends(0)
+    assert losses(killed) == losses(unbroken) and None not in dict(losses(killed)).values()
+    assert saved_bytes(killed, steps) == saved_bytes(unbroken, steps)
