@@ -22,7 +22,8 @@ SEQUENCE, IMAGE = normal(2, 6, 4), normal(2, 4, 6, 2)
 LENGTHS = np.array([5, 2])
 BLOCK = L.ReversibleBlock(L.Dense(4), L.Chunked(L.FeedForward(5, "tanh"), 4))
 CATALOGUE = [
-    (L.Serial([L.Branch([L.Dense(3, init=L.Orthogonal()), L.LayerNorm()]), L.Select([1, 0]), L.Parallel([L.RMSNorm(), L.Flatten()])]), SEQUENCE),
+    (L.Serial([L.Branch([L.Dense(3, init=L.Orthogonal()), L.LayerNorm()]), L.Select([1, 0]),
+               L.Parallel([L.RMSNorm(), L.Flatten()])]), SEQUENCE),
     (L.Residual(L.Dense(2, init=L.Normal(1.0)), L.Dense(2, init=L.Constant(0.5))), SEQUENCE),
     (L.Serial([L.Embedding(7, 4, L.VarianceScaling()), L.Dropout(0.3)]), LENGTHS[:, None]),
     (L.Serial([L.AxialPositions(6, dropout=0.2), L.LearntPositions(8)]), SEQUENCE),

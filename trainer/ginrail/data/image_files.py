@@ -58,7 +58,7 @@ def _npz(file: epath.Path) -> dict[str, Labelled]:
 def _checked(images: np.ndarray, labels: np.ndarray, name: str) -> Labelled:
     if images.ndim not in (3, 4) or labels.size != len(images) or labels.dtype.kind not in "iu":
         raise UsageError(
-            f"{name} has images {list(images.shape)} and labels {labels.dtype}{list(labels.shape)}. "
+            f"{name} has images {list(images.shape)} and {labels.size} {labels.dtype} labels. "
             "Give [count, height, width] or [count, height, width, channels], and an integer each."
         )
     return images[..., None] if images.ndim == 3 else images, labels.ravel().astype(np.int32)

@@ -131,7 +131,7 @@ class SentencePiece:
         except RuntimeError as error:
             reason = str(error).rpartition("] ")[2].partition(". ")[0]
             raise UsageError(
-                f"SentencePiece can't learn from this text: {reason}. Raise SentencePiece.vocab_size."
+                f"Can't learn pieces from this text: {reason}. Raise SentencePiece.vocab_size."
             ) from None
         return model.getvalue()
 
