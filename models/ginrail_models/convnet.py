@@ -22,7 +22,12 @@ class LeNet:
 
     def __call__(self, x: jax.Array) -> jax.Array:
         convolutions = [_unit(width, self.kernel_size, pool=True) for width in self.widths]
-        dense = [Dense(self.hidden, bias=False), BatchNorm(), jax.nn.relu, Dropout(self.dropout)]
+        dense: list[Layer] = [
+            Dense(self.hidden, bias=False),
+            BatchNorm(),
+            jax.nn.relu,
+            Dropout(self.dropout),
+        ]
         x = Flatten()(child("convolutions", Serial(convolutions))(x))
         return child("head", Dense(self.n_classes))(child("dense", Serial(dense))(x))
 

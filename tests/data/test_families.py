@@ -87,7 +87,7 @@ def test_a_kept_tokenizer_is_used_on_other_data(root, tokenizer):
 
 
 def test_a_stray_byte_and_windows_line_ends_are_read_with_a_warning(root, capsys):
-    (root / "clean").write_text("1 café one\n0 two\n" * 9)
+    (root / "clean").write_text("1 cafe\u0301 one\n0 two\n" * 9)
     (root / "messy").write_bytes(b"\xef\xbb\xbf" + b"1 caf\xe9 one\r\n\r\n0 two\r\n" * 9)
     clean, messy = (
         LabelledText(name, tokenizer=Characters()).load() for name in ("clean", "messy")

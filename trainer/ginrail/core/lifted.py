@@ -82,7 +82,7 @@ def custom_backward(layer: Layer, backward: Backward) -> Layer:
             d_params, d_inputs = backward(*saved, cotangents[0])
             return jax.tree.map(jnp.zeros_like, saved[0]) | d_params, None, None, tuple(d_inputs)
 
-        run = jax.custom_vjp(plain)
+        run: Any = jax.custom_vjp(plain)
         run.defvjp(forward, pull_back)
         output, state = run(all_whole(own), frame.state, frame.seed, inputs)
         pure.commit(state)

@@ -5,6 +5,7 @@ import gzip
 import re
 import sys
 import sysconfig
+import unicodedata
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar
@@ -80,7 +81,7 @@ def read_lines(file: epath.Path) -> list[str]:
 
 
 def as_text(content: bytes, name: Any) -> str:
-    """Decoded, without a byte-order mark, and with plain line breaks."""
+    """Decoded, with no byte-order mark, plain line breaks and composed accents."""
     encoding = (
         "utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
     )
@@ -92,7 +93,7 @@ def as_text(content: bytes, name: Any) -> str:
         print(
             f"Warning: Read {strays} byte(s) of {name} as Windows-1252: not UTF-8.", file=sys.stderr
         )
-    return re.sub("\r\n?", "\n", text)
+    return unicodedata.normalize("NFC", re.sub("\r\n?", "\n", text))
 
 
 def standard_library() -> list[epath.Path]:

@@ -1,5 +1,6 @@
 """The Neural Turing Machine (Graves, Wayne and Danihelka, 2014)."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -74,7 +75,9 @@ def address(memory: jax.Array, previous: jax.Array, aims: jax.Array) -> jax.Arra
     by_content = jax.nn.softmax(jax.nn.softplus(strength) * similarity)
     focus = previous + jax.nn.sigmoid(gate) * (by_content - previous)
     shifts = jax.nn.softmax(shifts)
-    focus = sum(shifts[..., i, None] * jnp.roll(focus, i - 1, -1) for i in range(3))
+    focus = functools.reduce(
+        jnp.add, (shifts[..., i, None] * jnp.roll(focus, i - 1, -1) for i in range(3))
+    )
     return jax.nn.softmax((1 + jax.nn.softplus(power)) * jnp.log(jnp.maximum(focus, 1e-12)))
 
 

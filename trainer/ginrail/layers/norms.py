@@ -46,7 +46,7 @@ class BatchNorm:
     epsilon: Positive = 1e-5
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x, features, axes = x.astype(jnp.float32), x.shape[-1:], range(x.ndim - 1)
+        x, features, axes = x.astype(jnp.float32), x.shape[-1:], tuple(range(x.ndim - 1))
         mean = state("mean", lambda: jnp.zeros(features))
         variance = state("variance", lambda: jnp.ones(features))
         if mode() == "train":

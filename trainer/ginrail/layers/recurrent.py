@@ -42,9 +42,7 @@ class Recurrent(abc.ABC):
         if mode() == "decode":
             if self.reverse:
                 raise UsageError("A recurrent layer that runs in reverse can't decode.")
-            leaves, structure = jax.tree.flatten(carry)
-            kept = [state(f"carry_{i}", lambda x=leaf: x) for i, leaf in enumerate(leaves)]  # type: ignore[misc]
-            carry = structure.unflatten(kept)
+            carry = jax.tree.map_with_path(lambda path, x: state(_name(path), lambda: x), carry)
 
         def masked(old: Any, item: tuple[jax.Array, jax.Array]) -> tuple[Any, jax.Array]:
             new, y = step(old, item[1])
@@ -56,8 +54,7 @@ class Recurrent(abc.ABC):
         items = jnp.arange(x.shape[1]), x.swapaxes(0, 1)
         carry, ys = jax.lax.scan(masked, carry, items, reverse=self.reverse)
         if mode() == "decode":
-            for i, leaf in enumerate(jax.tree.leaves(carry)):
-                set_state(f"carry_{i}", leaf)
+            jax.tree.map_with_path(lambda path, x: set_state(_name(path), x), carry)
         return ys.swapaxes(0, 1), carry
 
 
@@ -111,3 +108,7 @@ def product(x: jax.Array, kernel: jax.Array) -> jax.Array:
     """In the compute type, to float32: a carry in bfloat16 would drift."""
     dtype = compute_dtype()
     return jnp.dot(x.astype(dtype), kernel.astype(dtype), preferred_element_type=jnp.float32)
+
+
+def _name(path: Any) -> str:
+    return f"carry{jax.tree_util.keystr(path)}"

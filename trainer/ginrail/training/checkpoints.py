@@ -82,7 +82,7 @@ class Saver:
             for step in set(steps[: -self._keep]) - {best}:
                 (self._directory / str(step)).rmtree()
 
-    def _start(self, action: Callable[[], None]) -> None:
+    def _start(self, action: Callable[[], Any]) -> None:
         """On a thread that can be abandoned, since a file system can hang for hours."""
         outcome = self._under_way = Future()
 

@@ -22,7 +22,7 @@ class Controls:
         self._schedules: Any = recipe.schedule
         self._optimizer: Any = recipe.optimizer
         self._renames = dict(recipe.nontrainable_param_map or {})
-        self._is_factory = callable(recipe.optimizer)
+        self._is_factory = callable(self._optimizer)
         self._arguments = inspect.signature(self._optimizer).parameters if self._is_factory else {}
         # With an evaluation in it, so that a schedule that reads one fails now if it ever will.
         history = [dict.fromkeys(["step", "loss", *recipe.metrics], 1.0)]

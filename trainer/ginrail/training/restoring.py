@@ -28,7 +28,7 @@ Wanted = Callable[[Record], TrainState]
 def restore(directory: epath.Path, wanted: Wanted, tidy: bool) -> tuple[TrainState, Record] | None:
     """None if nothing was ever saved. With `tidy`, what isn't sound is moved out of the way."""
     paths = sorted(directory.iterdir()) if directory.exists() else []
-    paths = [path for path in paths if path.name[0].isdecimal()]
+    paths = [path for path in paths if path.name[:1].isdecimal()]
     finished = [path for path in paths if checkpoints.is_finished(path)]
     faults, found = {}, None
     for path in sorted(finished, key=lambda path: -int(path.name)):

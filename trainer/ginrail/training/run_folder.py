@@ -65,7 +65,7 @@ class RunFolder:
     def kept(self) -> Kept:
         """What the run learnt from its data. Until it has a checkpoint, nothing depends on that."""
         folder = self.path / "tokenizer"
-        if not folder.exists() or not any(self.checkpoints.glob("[0-9]*")):
+        if not folder.exists() or not any(p.name.isdecimal() for p in self.checkpoints.glob("*")):
             return {}
         return {file.name: file.read_bytes() for file in folder.iterdir()}
 

@@ -1,6 +1,7 @@
 """SIGTERM and Ctrl-C, as a request to save and stop."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ def stop_requests() -> Iterator[threading.Event]:
         if number == signal.SIGINT and requested.is_set():
             raise KeyboardInterrupt
         requested.set()
+        if number == signal.SIGINT:
+            os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop at once.\n")
 
     with contextlib.ExitStack() as handlers:
         if threading.current_thread() is threading.main_thread():
