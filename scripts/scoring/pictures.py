@@ -28,7 +28,7 @@ def learning_curves(configs: Mapping[str, Mapping[str, Path]], file: Path) -> No
 
 def flow_samples(folder: Path, file: Path, lines: int = 4, columns: int = 16) -> None:
     trainer = opened(folder)
-    model = transform(lambda: trainer.model.sample(lines * columns, temperature=0.7))
+    model = transform(lambda: trainer.model.sample(lines * columns))
     images = np.asarray(jax.jit(model.apply)(trainer.variables, jax.random.key(0))[0])
     sheet = np.vstack([np.hstack(line) for line in np.split(images, lines)]).squeeze()
     Image.fromarray(np.uint8(255 * sheet.repeat(2, 0).repeat(2, 1))).save(file)

@@ -10,7 +10,9 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize("drill", [failures, topology, kills, damage], ids=lambda d: d.__name__)
 def test_the_short_form_of_a_drill_passes(drill, tmp_path):
-    assert list(drill.run(tmp_path, random.Random(0), short=True))
+    findings = list(drill.run(tmp_path, random.Random(0), short=True))
+    print(*findings, sep="\n")
+    assert findings
 
 
 @pytest.mark.parametrize(
