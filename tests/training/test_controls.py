@@ -61,7 +61,10 @@ def test_the_map_gives_one_layer_its_own_entry(tmp_path):
     )
     trainer.train()
     assert trainer.nontrainable_params == {"dropout_rate": 0.25, "special": 0.75}
-    assert trainer.variables.state == {"a/dropout_rate": 0.75, "b/dropout_rate": 0.25}
+    for opened in (trainer, probe(tmp_path, model)):
+        assert opened.variables.state == {"a/dropout_rate": 0.75, "b/dropout_rate": 0.25}
+    probe(tmp_path, model, steps=7).train(accept_changes=True)
+    assert losses(tmp_path)[-2:] == [(6, pytest.approx(0.75, abs=0.01)), (7, 0)]
 
 
 def test_a_subclass_can_extend_update_model_state(tmp_path):

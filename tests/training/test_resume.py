@@ -56,6 +56,13 @@ def test_other_changes_need_the_flag(tmp_path, change, line):
     assert toy_trainer(tmp_path, steps=6, **change).train()["step"] == 6
 
 
+def test_dropout_can_be_turned_on_and_off_in_a_resumed_run(tmp_path):
+    for steps, dropout in enumerate([None, 0.5, None], 1):
+        trainer = toy_trainer(tmp_path, steps=steps, model=MLP(3, [16], dropout=dropout))
+        trainer.train(accept_changes=True)
+        assert list(trainer.variables.state.values()) == ([dropout] if dropout else [])
+
+
 @pytest.mark.parametrize("change", [{"model": MLP(3, [32], dropout=0.1)}, {"optimizer": SM3}])
 def test_no_flag_makes_arrays_fit(tmp_path, change):
     toy_trainer(tmp_path, steps=2).train()

@@ -72,12 +72,10 @@ def stored_shapes(record: Record) -> TrainState:
 
 def _read(path: epath.Path, record: Record, shapes: TrainState) -> TrainState:
     variables = shapes.variables
-    # A control's value belongs to the config, which may have changed it, or added the control.
-    defaults = {
-        key: variables.constants[key] for key in variables.state.keys() & variables.constants
-    }
-    controls = {f"state/{key}": np.float32(value) for key, value in defaults.items()}
-    wanted = {name: x for name, x in shapes.by_name().items() if name not in controls}
+    # The config may have added a control, such as a dropout rate.
+    defaults = shapes.control_defaults()
+    added = {f"state/{k}": np.float32(x) for k, x in defaults.items() if k not in record.constants}
+    wanted = {name: x for name, x in shapes.by_name().items() if name not in added}
     problems = list(checkpoints.misfits(record, wanted))
     problems += [
         f"the model has no '{name}'"
@@ -89,8 +87,8 @@ def _read(path: epath.Path, record: Record, shapes: TrainState) -> TrainState:
             f"Checkpoint {path} doesn't fit this model and optimizer: {problems[0]}, among "
             f"{len(problems)} difference(s). Undo the change, or use another --output_dir."
         )
-    everywhere = {name: shapes.by_name()[name].sharding for name in controls}
-    arrays = checkpoints.read_arrays(path, record, wanted) | jax.device_put(controls, everywhere)
+    everywhere = {name: x.sharding for name, x in shapes.by_name().items() if name in added}
+    arrays = checkpoints.read_arrays(path, record, wanted) | jax.device_put(added, everywhere)
     state = shapes.filled(arrays)
     constants = variables.constants | _constants(record) | defaults
     constants = {key: constants[key] for key in variables.constants}

@@ -4,6 +4,8 @@ import json
 from dataclasses import replace
 
 import gin
+import jax
+import numpy as np
 
 from ginrail.data.batches import Position, training_batches
 from ginrail.data.sources import Splits
@@ -52,11 +54,19 @@ class Start:
         if state is None:
             state = self._program.initialize(self._shapes, self._batch)
         else:
+            if accept_changes and self._changes:
+                state = self._with_default_controls(state)
             self._announce(record, folder)
         with hosts.together():
             if hosts.is_primary():
                 folder.describe(_config_text(), record.step, fingerprint, self._splits.kept)
         return state, replace(record, settings=self._settings, fingerprint=fingerprint)
+
+    def _with_default_controls(self, state: TrainState) -> TrainState:
+        """The config may have changed a rate, or dropped the schedule that set it."""
+        defaults = {key: np.float32(x) for key, x in state.control_defaults().items()}
+        placed = jax.device_put(defaults, self._program.layout.everywhere)
+        return state.with_model_state(state.variables.state | placed)
 
     def _announce(self, record: Record, folder: RunFolder) -> None:
         lines, devices = self._changes, devices_at_hand()

@@ -39,6 +39,9 @@ class TrainState(NamedTuple):
     def with_model_state(self, state: Arrays) -> "TrainState":
         return self._replace(variables=replace(self.variables, state=state))
 
+    def control_defaults(self) -> dict[str, float]:
+        return {k: x for k, x in self.variables.constants.items() if k in self.variables.state}
+
     def count_parameters(self) -> int:
         return sum(math.prod(x.shape) for x in self.variables.params.values())
 

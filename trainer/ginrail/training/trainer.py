@@ -95,10 +95,8 @@ class Trainer(Recipe):
 
     def evaluate(self, data: Data | None = None) -> Row:
         """The metrics on the held-out split, or on all of `data` if that is other data."""
-        variables, splits = (
-            self.variables,
-            load(data or self.data, RunFolder(self.output_dir).kept()),
-        )
+        variables = self.variables
+        splits = load(data or self.data, RunFolder(self.output_dir).kept())
         source = splits.eval
         if splits.fingerprint != self._record.fingerprint:
             source = splits.whole or splits.eval
