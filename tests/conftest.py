@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 import tempfile
@@ -13,9 +14,10 @@ os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
 
 
 def pytest_configure(config):
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        cache = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp()
-        config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+    for name in ("JAX_COMPILATION_CACHE_DIR", "GINRAIL_CACHE"):
+        if name not in os.environ:
+            os.environ[name] = tempfile.mkdtemp()
+            config.add_cleanup(functools.partial(shutil.rmtree, os.environ[name], True))
 
 
 @pytest.fixture(autouse=True)

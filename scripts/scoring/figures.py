@@ -31,7 +31,7 @@ def bleu(folder: Path, batch_size: int = 39, max_tokens: int = 64) -> str:
     import sacrebleu
 
     trainer = opened(folder)
-    vocabulary, (_, pairs, _) = trainer.vocabulary, trainer.data.pairs()
+    vocabulary, pairs = trainer.vocabulary, trainer.data.held_out_pairs()
     pairs.sort(key=lambda pair: len(pair[0]))
     sources = [[*vocabulary.encode(source), END] for source, _ in pairs]
     decoder = Decoder(transform(trainer.model), trainer.variables, max_tokens)

@@ -69,6 +69,13 @@ def test_a_scope_gives_one_layer_its_own_bindings(tmp_path):
         ("batch_size = 4", "never uses. Did you mean 'Trainer.batch_size'"),
         ("include 'my.gin'", "go in a circle"),
         ("include 'reformr.gin'", "Did you mean 'reformer.gin'"),
+        ("Trainer.steps = True", "should be a number"),
+        ("Trainer.precision = 'bfloat'", "Did you mean 'bfloat16'"),
+        ("Trainer.data = @MLP()", r"Trainer.data is @MLP\(\), but"),
+        ("ReformerLM.attention = [@Dense()]", "Dense.features has no value"),
+        ("ReformerLM.attention = [@Dropout()]", r"attention is \[@Dropout\(\)\], but"),
+        ("Trainer.metrics = {'a': 'accuracy'}", "callable"),
+        ("Trainer.log_every = %gin.REQUIRED", "is required"),
         ("import no_such_module", "Can't import no_such_module"),
     ],
 )
@@ -84,9 +91,42 @@ def test_a_mistake_is_named_with_its_file_and_line(tmp_path, line, message):
         (["SEQ_LEN=%STEPS", "STEPS=%SEQ_LEN"], "go in a circle"),
         (["SEQ_LEN=0"], "--gin.SEQ_LEN: .* is 0"),
         (["Trainer.schedule=@DecayOnStall()"], "DecayOnStall.schedule has no value"),
+        (["Trainer.model=@Serial", "Serial.layers=[@Serial]"], "Serial.layers: .* contains itself"),
+        (["Trainer.seed=1#2"], "Trainer.seed is '1#2'"),
         (["Trainer.steps"], "is no binding"),
     ],
 )
 def test_a_mistake_in_a_flag_is_named(tmp_path, bindings, message):
     with pytest.raises(UsageError, match=message):
         loaded(tmp_path, BASE, *bindings)
+
+
+def test_a_scope_can_nest_a_layer_in_its_own_kind(tmp_path):
+    text = "Trainer.model = @Serial()\nSerial.layers = [@inner/Serial()]\n"
+    trainer = loaded(tmp_path, BASE + text + "inner/Serial.layers = [@Flatten()]")
+    assert len(trainer.model.layers[0].layers) == 1
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"0": "#" * 2**21}, "1,048,576 bytes"),
+        ({"0": "A = 1\n" * 6000}, ":5001: .* 5,000 statements"),
+        ({str(n): f"include '{n + 1}'" for n in range(40)}, "32 includes within"),
+        ({str(n): f"include '{n + 1}'\n" * 2 * (n < 30) for n in range(31)}, "1,000 files"),
+        (
+            {
+                "0": BASE
+                + "".join(f"M{n} = [%M{n + 1}, %M{n + 1}]\n" for n in range(40))
+                + "M40 = 1\nSTEPS = %M0"
+            },
+            "100,000 values",
+        ),
+        ({"0": "A = " + "[" * 5000 + "]" * 5000}, ":1: Can't read"),
+    ],
+)
+def test_a_config_beyond_the_limits_is_refused(tmp_path, files, message):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(UsageError, match=message):
+        load_config(tmp_path / "0")

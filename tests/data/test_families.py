@@ -13,6 +13,7 @@ from ginrail.data import (
     Duplication,
     Images,
     LabelledText,
+    Mixture,
     ParallelText,
     SentencePiece,
     Text,
@@ -43,6 +44,11 @@ def same(a, b):
         LabelledText("labelled", tokenizer=Characters(), length_buckets=[10, 25]),
         Images("idx", crop_padding=2, flip=True),
         Text("text.txt", 16, tokenizer=SentencePiece(40, "unigram")),
+        Text("*/*.txt", 16, pack=True),
+        Mixture([Text("text.txt", 16), Text("labelled/test.txt", 16)], [1, 2]),
+        Mixture(
+            [LabelledText(f"labelled/{n}.txt", tokenizer=Characters()) for n in ("test", "train")]
+        ),
         Duplication(8),
         Copy(),
     ],
@@ -86,13 +92,14 @@ def test_a_kept_tokenizer_is_used_on_other_data(root, tokenizer):
     assert Text("other.txt", 8, tokenizer=tokenizer).load(kept).kept == kept
 
 
-def test_a_stray_byte_and_windows_line_ends_are_read_with_a_warning(root, capsys):
+def test_a_stray_byte_and_windows_line_ends_are_read_with_a_warning(root):
     (root / "clean").write_text("1 cafe\u0301 one\n0 two\n" * 9)
     (root / "messy").write_bytes(b"\xef\xbb\xbf" + b"1 caf\xe9 one\r\n\r\n0 two\r\n" * 9)
     clean, messy = (
         LabelledText(name, tokenizer=Characters()).load() for name in ("clean", "messy")
     )
-    assert clean.fingerprint == messy.fingerprint and "Windows-1252" in capsys.readouterr().err
+    assert clean.fingerprint == messy.fingerprint and not clean.notes
+    assert "messy:1" in messy.notes[0] and "LabelledText.encoding" in messy.notes[0]
 
 
 def test_idx_and_npz_give_the_same_images(root):
@@ -145,6 +152,7 @@ def test_the_synthetic_tasks_score_only_the_copy():
         (LabelledText("labelled", tokenizer=SentencePiece(8)), "x", b"", "Raise SentencePiece"),
         (Images("idx"), "idx/train-images-idx3-ubyte", b"\0\0\x08\x01\0\0\0\x09abc", "cut short"),
         (Images("a.npz"), "a.npz", b"\x80\x04N.", "Save plain arrays"),
+        (Images("idx"), "idx/extra-images-idx3-ubyte", b"", "no extra-labels-idx1-ubyte"),
         (Images("labelled"), "x", b"", "has no training images"),
     ],
 )

@@ -1,8 +1,10 @@
+import socket
+
 import numpy as np
 import pytest
 
 from ginrail import UsageError
-from ginrail.data import Images, Text
+from ginrail.data import Characters, Images, LabelledText, Text, downloads
 from ginrail.data.batches import Position, evaluation_batches, training_batches
 from ginrail.data.lazy_tensorflow import tensorflow_datasets
 from ginrail.data.sources import Share
@@ -14,7 +16,7 @@ pytestmark = pytest.mark.xdist_group("tfds")
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _notes(tmp_path_factory):
+def notes(tmp_path_factory):
     tfds = tensorflow_datasets()
 
     class Notes(tfds.core.GeneratorBasedBuilder):
@@ -38,7 +40,7 @@ def _notes(tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TFDS_DATA_DIR", str(tmp_path_factory.mktemp("tfds")))
-        yield
+        yield Notes
 
 
 def test_text_comes_whole_with_the_last_tenth_held_out():
@@ -68,10 +70,53 @@ def test_images_are_scaled_and_keep_their_labels():
     [
         (Images("tfds:fashion_mnst"), "Did you mean 'fashion_mnist'"),
         (Images("tfds:notes", eval_split="test"), "has the splits train"),
-        (Text("tfds:notes", text_feature="body"), "Set Text.text_feature to one of"),
+        (Text("tfds:notes", text_column="body"), "Set Text.text_column to one of"),
     ],
 )
 def test_mistakes_are_explained_briefly(data, message):
     with pytest.raises(UsageError, match=message) as error:
         data.load()
     assert len(str(error.value)) < 400
+
+
+@pytest.mark.parametrize("form", ["tfrecord", "array_record"])
+def test_a_prepared_folder_gives_slices_of_any_kind_of_data(notes, tmp_path, form):
+    notes(data_dir=tmp_path, file_format=form).download_and_prepare()
+
+    def targets(source, name="input"):
+        batches = evaluation_batches(source, name, Share(4), None)
+        return [int(t) for batch in batches for t in batch.target[batch.mask > 0]]
+
+    folder = str(tmp_path / "notes")
+    order = targets(Images(folder, "train").load().eval)
+    assert sorted(order) == list(range(50))
+    sliced = Images(f"tfds:{folder}:train[:40%]", size=(4, 4)).load()
+    assert targets(sliced.train) == order[:18] and targets(sliced.eval) == order[18:20]
+    assert next(training_batches(sliced, Share(2), 0, Position()))[0].inputs[0].shape == (
+        2,
+        4,
+        4,
+        1,
+    )
+    text = Text(folder, 16, eval_split="train[-2:]", pack=True).load()
+    expected = "".join(f"{LINES[n][1:]}\n" for n in order[-2:])
+    assert bytes(targets(text.eval, text.input_name)).decode() == expected
+    assert targets(LabelledText(folder, tokenizer=Characters()).load().eval) == order[45:]
+
+
+@pytest.mark.parametrize("listens", [False, True])
+def test_a_download_that_gets_no_answer_is_given_up(notes, monkeypatch, listens):
+    monkeypatch.setattr(downloads, "ANSWER_SECONDS", 0.5)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with socket.socket() as server:
+        server.bind(("127.0.0.1", 0))
+        if listens:
+            server.listen()
+
+        def download(self, manager):
+            manager.download(f"http://127.0.0.1:{server.getsockname()[1]}/notes.txt")
+
+        name = f"far{'x' * listens}"
+        type(notes)(name.title(), (notes,), {"_split_generators": download, "__module__": __name__})
+        with pytest.raises(UsageError, match=r"127\.0\.0\.1 gave no answer"):
+            Text(f"tfds:{name}").load()

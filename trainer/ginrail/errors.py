@@ -32,10 +32,10 @@ class Interrupted(Stop):
     exit_status = 75
 
 
-def did_you_mean(name: str, known: Iterable[str]) -> str:
+def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence that offers the closest known name, or nothing if none is close."""
     by_lower = {candidate.lower(): candidate for candidate in known}
-    close = difflib.get_close_matches(name.lower(), by_lower, n=1)
+    close = difflib.get_close_matches(name.lower(), by_lower, 1, cutoff)
     return f" Did you mean '{by_lower[close[0]]}'?" if close else ""
 
 

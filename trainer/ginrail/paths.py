@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from pathlib import Path
 from typing import Any
 
 from etils import epath
@@ -41,3 +42,9 @@ def unused_path(path: epath.Path) -> epath.Path:
     """The path, or if it is taken, the first of name-2, name-3, ... that isn't."""
     numbered = (path.with_name(f"{path.stem}-{n}{path.suffix}") for n in itertools.count(2))
     return next(p for p in itertools.chain([path], numbered) if not p.exists())
+
+
+def cache_folder() -> Path:
+    """Where tokenised data and compiled programs are kept. It is safe to delete."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ginrail")
+    return Path(os.environ.get("GINRAIL_CACHE") or usual).expanduser().absolute()

@@ -1,11 +1,12 @@
 """Annotations that carry a range, and the check of a value against its annotation."""
 
 import dataclasses
+import re
 from typing import Annotated, Any
 
 from annotated_types import Ge, Gt, Le, Lt
 
-from ginrail.errors import UsageError
+from ginrail.errors import UsageError, did_you_mean
 
 Count = Annotated[int, Ge(1)]
 Natural = Annotated[int, Ge(0)]
@@ -17,7 +18,7 @@ Fraction = Annotated[float, Gt(0), Le(1)]
 DataPath = Annotated[str, "data path"]
 
 
-def checked(name: str, value: Any, annotation: Any) -> Any:
+def checked(name: str, value: Any, annotation: Any, shown: Any = None) -> Any:
     """Returns `value` in the annotation's type (1e5 becomes 100000), or says why it can't be."""
     import pydantic
 
@@ -28,10 +29,16 @@ def checked(name: str, value: Any, annotation: Any) -> Any:
     except Exception:
         return value  # An annotation that describes behaviour, such as a protocol.
     try:
-        return adapter.validate_python((value,))[0]
+        typed = adapter.validate_python((value,))[0]
     except pydantic.ValidationError as error:
-        reason = error.errors()[0]["msg"].replace("Input", "it", 1)
-        raise UsageError(f"{name} is {value!r}, but {reason}.") from None
+        first = error.errors()[0]
+        reason = re.sub(r"^Input|^\w+(?= should)", "it", first["msg"]).partition(", unable")[0]
+        options = re.findall(r"'(.*?)'", first["msg"]) if first["type"] == "literal_error" else []
+        hint = did_you_mean(str(first["input"]), options) if options else ""
+        raise UsageError(f"{name} is {repr(shown or value)[:200]}, but {reason}.{hint}") from None
+    if isinstance(value, bool) and not isinstance(typed, bool):
+        raise UsageError(f"{name} is {value}, but it should be a number.")
+    return typed
 
 
 def check_fields(instance: Any) -> None:

@@ -64,7 +64,7 @@ def parse(values: Any, argv: Sequence[str], usage: str) -> Arguments:
     if len(rest) != wanted:
         problem = f"Didn't expect '{rest[wanted]}'" if len(rest) > wanted else "Name a run folder"
         raise UsageError(f"{problem}.\nusage: {usage}")
-    if "config" in values and not values.config:
+    if "config" in values and not values.config and not getattr(values, "list", False):
         raise UsageError(f"Name a config, as in --config=reformer.gin.\nusage: {usage}")
     return Arguments(values, "".join(rest))
 

@@ -8,13 +8,14 @@ import time
 import traceback
 from typing import Any, NoReturn
 
-from ginrail.cli import arguments
+from ginrail.cli import arguments, compilation_cache
 from ginrail.errors import Diverged, Interrupted, Stop, UsageError, did_you_mean, first_line
 
 COMMANDS = {
     "train": "Train the model that a config describes, or resume its run.",
     "eval": "Score a run's latest checkpoint on held-out data.",
     "sample": "Continue a prompt with a run's language model.",
+    "check": "Find the mistakes in a config, its data and its model, without training.",
     "plan": "Compile a training step for some devices, and say whether it fits.",
 }
 
@@ -54,6 +55,7 @@ def _dispatch(argv: list[str]) -> None:
         return
     parsed = arguments.parse(command.FLAGS, argv[1:], command.USAGE)
     _quiet_libraries()
+    compilation_cache.turn_on()
     command.run(parsed)
 
 

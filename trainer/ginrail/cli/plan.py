@@ -19,10 +19,10 @@ def run(arguments: Arguments) -> None:
     if options.topology:
         os.environ["JAX_PLATFORMS"] = "cpu"  # The TPU's library is needed only as a compiler.
 
-    from ginrail.config import load_config
-    from ginrail.training import Trainer
+    from ginrail.config.loading import load
     from ginrail.training.plan import describe, plan
 
-    load_config(options.config, options.gin_param, options.data)
-    figures = plan(Trainer(), options.topology)  # type: ignore[call-arg]
+    config = load(options.config, options.gin_param, options.data)
+    with config.locating():
+        figures = plan(config.trainer(), options.topology)
     print(json.dumps(figures) if options.json else describe(figures))

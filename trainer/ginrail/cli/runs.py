@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ginrail.config import load_config
+from ginrail.config.loading import load
 from ginrail.errors import UsageError
 from ginrail.training import Trainer, hosts
 from ginrail.training.console import describe_metrics
@@ -29,8 +29,7 @@ def open_run(path: str, bindings: Sequence[str], data: str | None = None) -> Tra
     folder = RunFolder(path)
     if not folder.description() or not folder.config.exists():
         raise UsageError(f"{folder.path} is not a run folder. Name the --output_dir of `train`.")
-    load_config(folder.config, bindings, data)
-    return Trainer(output_dir=path)  # type: ignore[call-arg]
+    return load(folder.config, bindings, data).trainer(output_dir=path)
 
 
 def print_metrics(row: Mapping[str, Any], json: bool) -> None:

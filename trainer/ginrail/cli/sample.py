@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from absl import flags
 
@@ -49,7 +49,9 @@ def run(arguments: Arguments) -> None:
 
 
 def is_language_model(trainer: "Trainer") -> bool:
-    return hasattr(trainer.data, "tokenizer") and hasattr(trainer.data, "seq_len")
+    from ginrail.data.mixture import leading
+
+    return all(hasattr(leading(trainer.data), name) for name in ("tokenizer", "seq_len"))
 
 
 def continuation(
@@ -59,9 +61,10 @@ def continuation(
     import jax
 
     from ginrail.core import transform
+    from ginrail.data.mixture import leading
     from ginrail.decoding import Decoder, stream
 
-    data: Any = trainer.data
+    data = leading(trainer.data)
     variables, vocabulary = trainer.variables, trainer.vocabulary
     if not trainer.sharded:
         variables = jax.tree.map(lambda x: x.addressable_data(0), variables)

@@ -27,16 +27,18 @@ def run(arguments: Arguments) -> None:
     import gin
 
     from ginrail.cli.runs import join_hosts, print_metrics
-    from ginrail.config import load_config
+    from ginrail.config.loading import load
     from ginrail.training import Trainer
 
     options = arguments.flags
-    load_config(options.config, options.gin_param, options.data)
+    config = load(options.config, options.gin_param, options.data)
     join_hosts(options)
     output_dir = options.output_dir or gin.get_bindings(Trainer, False).get("output_dir")
     output_dir = output_dir or f"runs/{PurePath(options.config[-1]).stem}"
-    trainer = Trainer(output_dir=output_dir)  # type: ignore[call-arg]
-    print_metrics(trainer.train(options.accept_changes), options.json)
+    trainer = config.trainer(output_dir=output_dir)
+    config.require_effect(trainer)
+    with config.locating():
+        print_metrics(trainer.train(options.accept_changes), options.json)
     if not options.json:
         _show_what_next(trainer)
 

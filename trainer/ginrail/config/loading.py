@@ -1,90 +1,142 @@
 """Loading a config into gin, once nothing is wrong with it."""
 
+import contextlib
 import os
-from collections.abc import Sequence
-from dataclasses import replace
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import gin
 
 from ginrail.config import registry
-from ginrail.config.reading import read_file, read_flag
-from ginrail.config.statements import Binding, Import, Reference, located, map_leaves
+from ginrail.config.reading import read_files, read_flag
+from ginrail.config.statements import Binding, Import, Reference, located
 from ginrail.config.usage import bindings_in_use
 from ginrail.config.values import expanded, with_checked_values, with_known_names
 from ginrail.errors import UsageError
+from ginrail.training import Trainer
+from ginrail.user_code import explained
+
+Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
-def load_config(
-    files: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
-    bindings: Sequence[str] = (),
-    data: str | None = None,
-) -> None:
+def load_config(files: Files, bindings: Sequence[str] = (), data: str | None = None) -> None:
     """Replaces gin's config, so that `Trainer()` is the trainer that it describes.
 
     Later files win, `bindings` such as 'Trainer.steps=10' win over files, and `data` takes the
     place of the data's path.
     """
-    names = [files] if isinstance(files, str | os.PathLike) else files
-    statements = [statement for name in names for statement in read_file(os.fspath(name))]
-    imports = [statement for statement in statements if isinstance(statement, Import)]
-    written = [statement for statement in statements if isinstance(statement, Binding)]
-    written += map(read_flag, bindings)
+    load(files, bindings, data)
 
-    modules = [statement.module for statement in imports]
-    folders = _import(imports, [b.value for b in written if b.key == "imports.folders"])
+
+@dataclass(frozen=True)
+class Config:
+    """What was loaded into gin, and where each binding was written."""
+
+    bindings: dict[str, Binding]
+    modules: list[str]
+    # The keys that nothing refers to, but that the user's code may call for.
+    unproven: set[str]
+
+    def trainer(self, **arguments: Any) -> Trainer:
+        with self.locating(), explained("The config can't be built"):
+            return Trainer(**arguments)
+
+    def require_effect(self, trainer: Trainer) -> None:
+        """Runs the user's code without compiling it, to see which of its bindings it takes."""
+        theirs = [
+            binding
+            for binding in self.bindings.values()
+            if binding.parameter and not registry.is_ours(self._find(binding))
+        ]
+        if not theirs:
+            return
+        with self.locating():
+            trainer.rehearse()
+        operative = gin.operative_config_str(max_line_length=1000)
+        for binding in theirs:
+            scope = rf"{re.escape(binding.scope)}/(\S*/)?" if binding.scope else r"(\S*/)?"
+            target = rf"{scope}(\S*\.)?{re.escape(binding.selector.rpartition('.')[2])}"
+            if re.search(rf"^{target}\.{binding.parameter} =", operative, re.MULTILINE):
+                continue
+            if re.search(rf"^# Parameters for {target}:", operative, re.MULTILINE):
+                why = f"its caller passes {binding.parameter}. Drop that argument, or the binding"
+            elif binding.key in self.unproven:
+                why = f"the run never calls {binding.target}. Use it, or remove the binding"
+            else:
+                continue
+            raise UsageError(f"{binding.where}: {binding.key} has no effect, since {why}.")
+
+    @contextlib.contextmanager
+    def locating(self) -> Iterator[None]:
+        """Adds the file and line to a mistake that begins with a binding's key."""
+        try:
+            yield
+        except UsageError as error:
+            message = re.sub(r"\n *In call to configurable .*", "", str(error))
+            if binding := self.bindings.get(message.partition(" ")[0]):
+                message = f"{binding.where}: {message}"
+            short = UsageError(message)
+            short.__notes__ = getattr(error, "__notes__", [])
+            raise short from None
+
+    def _find(self, binding: Binding) -> Any:
+        return registry.find(binding.selector, self.modules)
+
+
+def load(files: Files, flags: Sequence[str | Binding] = (), data: str | None = None) -> Config:
+    names = [files] if isinstance(files, str | os.PathLike) else files
+    try:
+        return _load(list(map(os.fspath, names)), flags, data)
+    except RecursionError:
+        raise UsageError(
+            f"{names[-1]}: Its macros or references nest too deeply. Flatten them."
+        ) from None
+
+
+def _load(names: Sequence[str], flags: Sequence[str | Binding], data: str | None) -> Config:
+    statements = read_files(names)
+    written = [statement for statement in statements if isinstance(statement, Binding)]
+    written += (read_flag(flag) if isinstance(flag, str) else flag for flag in flags)
+
+    modules, folders = import_all(statements)
     written = [with_known_names(b, modules) for b in written if b.key != "imports.folders"]
-    written = [_with_short_names(binding) for binding in written]
     if data is not None:
         written.append(_data_binding(data, {b.key: b for b in written}, modules))
-    used = with_checked_values(bindings_in_use(written, modules), modules)
+    used, unproven = bindings_in_use(written, modules, names[-1])
+    used = with_checked_values(used, modules)
 
     gin.clear_config()
-    lines = [f"import {module}" for module in modules] + ["Trainer.seed = 0"]
-    lines += [f"imports.folders = {folders!r}"] if folders else []
-    gin.parse_config([*lines, *map(str, used.values())])
+    lines = [f"import {module}" for module in modules] + ["ginrail.Trainer.seed = 0"]
+    lines += [f"ginrail.imports.folders = {folders!r}"] if folders else []
+    gin.parse_config(lines)
+    for binding in used.values():
+        with located(binding.where), explained("Gin refuses this"):
+            gin.parse_config(str(binding))
+    return Config(used, modules, unproven)
 
 
-def _import(imports: Sequence[Import], saved_folders: Sequence[Any]) -> list[str]:
-    """Returns the folders in which the user's own modules were found."""
-    saved = [folder for folders in saved_folders for folder in folders]
-    found = []
-    for statement in imports:
-        with located(statement.where):
-            folders = [statement.folder, *saved, str(Path.cwd())]
-            found.append(registry.import_module(statement.module, folders))
-    return sorted({folder for folder in found if folder})
-
-
-def _with_short_names(binding: Binding) -> Binding:
-    """Spells ginrail.MLP as MLP where that is no other name, so that equal keys look equal."""
-
-    def short(selector: str) -> str:
-        name = selector.rpartition(".")[2]
-        try:
-            return (
-                name if gin.get_configurable(name) is gin.get_configurable(selector) else selector
-            )
-        except (KeyError, ValueError):
-            return selector
-
-    def shortened(leaf: Any) -> Any:
-        return replace(leaf, selector=short(leaf.selector)) if isinstance(leaf, Reference) else leaf
-
-    selector = short(binding.selector) if binding.parameter else binding.selector
-    return replace(binding, selector=selector, value=map_leaves(shortened, binding.value))
+def import_all(statements: Sequence[Binding | Import]) -> tuple[list[str], list[str]]:
+    """Returns the modules, and the folders in which the user's own were found."""
+    noted = [s.value for s in statements if isinstance(s, Binding) and s.key == "imports.folders"]
+    saved = [folder for folders in noted for folder in folders]
+    found = {}
+    for statement in statements:
+        if isinstance(statement, Import):
+            with located(statement.where):
+                folders = [statement.folder, *saved, str(Path.cwd())]
+                found[statement.module] = registry.import_module(statement.module, folders)
+    return list(found), sorted({folder for folder in found.values() if folder})
 
 
 def _data_binding(path: str, bindings: dict[str, Binding], modules: Sequence[str]) -> Binding:
-    data = (
-        expanded(bindings["Trainer.data"].value, bindings) if "Trainer.data" in bindings else None
-    )
-    if isinstance(data, Reference) and "path" in registry.parameters(
-        registry.find(data.selector, modules)
-    ):
+    data = bindings.get("Trainer.data") and expanded(bindings["Trainer.data"].value, bindings)
+    found = registry.find(data.selector, modules) if isinstance(data, Reference) else None
+    if isinstance(data, Reference) and "path" in registry.parameters(found):
         return Binding(data.scope, data.selector, "path", path, "--data")
     raise UsageError(
         f"--data sets the `path` of Trainer.data, but that is {data}, which has none. "
-        "Bind Trainer.data to @Text() or @Images()."
+        "Bind Trainer.data to @Text() or @Images(), or bind the path that you mean."
     )

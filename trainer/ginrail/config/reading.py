@@ -3,7 +3,7 @@
 import io
 import re
 import tokenize
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,9 @@ SHIPPED = (
     _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1] / "configs"
 )
 
+# Far above real use. They keep a mistake, such as a data file given as a config, from taking long.
+MAX_BYTES, MAX_STATEMENTS, MAX_FILES, MAX_DEPTH = 2**20, 5000, 1000, 32
+
 _STRING_OR_COMMENT = (
     r"""("{3}[\s\S]*?"{3}|'{3}[\s\S]*?'{3}|"(?:\\.|[^"\n])*"|'(?:\\.|[^'\n])*'|#.*)"""
 )
@@ -27,19 +30,36 @@ _OTHER_SPELLINGS = {"true": "True", "false": "False", "inf": "%inf"}
 _SPELLING = re.compile(rf"{_STRING_OR_COMMENT}|(?<![\w@%./-])(true|false|inf)(?![\w./]|\s*=)")
 
 
-def read_file(name: str, including: tuple[epath.Path, ...] = ()) -> Iterator[Binding | Import]:
-    """The statements of a file, with its includes in their place."""
-    path = _locate(name, including)
-    for statement in _parse(_text_of(path), lambda line: f"{path}:{line}"):
-        where = f"{path}:{statement.location.line_num}"
-        if isinstance(statement, config_parser.IncludeStatement):
-            with located(where):
-                _locate(statement.filename, (*including, path))
-            yield from read_file(statement.filename, (*including, path))
-        elif isinstance(statement, config_parser.ImportStatement):
-            yield _import(statement, str(path.parent), where)
-        elif isinstance(statement, config_parser.BindingStatement):
-            yield _binding(statement, where)
+def read_files(names: Sequence[str]) -> list[Binding | Import]:
+    """The statements of the files, with their includes in place."""
+    statements: list[Binding | Import] = []
+    sizes: list[int] = []
+
+    def read(path: epath.Path, including: tuple[epath.Path, ...]) -> None:
+        sizes.append(path.stat().length)
+        _within(path, sum(sizes), MAX_BYTES, "bytes")
+        for statement in _parse(_text_of(path), lambda line: f"{path}:{line}"):
+            where = f"{path}:{statement.location.line_num}"
+            if isinstance(statement, config_parser.IncludeStatement):
+                _within(where, len(including) + 1, MAX_DEPTH, "includes within includes")
+                _within(where, len(sizes) + 1, MAX_FILES, "files")
+                with located(where):
+                    included = _locate(statement.filename, (*including, path))
+                read(included, (*including, path))
+            elif isinstance(statement, config_parser.ImportStatement):
+                statements.append(_import(statement, str(path.parent), where))
+            elif isinstance(statement, config_parser.BindingStatement):
+                statements.append(_binding(statement, where))
+            _within(where, len(statements), MAX_STATEMENTS, "statements")
+
+    for name in names:
+        read(_locate(name, ()), ())
+    return statements
+
+
+def _within(where: Any, count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise UsageError(f"{where}: A config may have {limit:,} {what}, and no more. Cut it down.")
 
 
 def read_flag(text: str) -> Binding:
@@ -49,11 +69,14 @@ def read_flag(text: str) -> Binding:
     if not equals or not re.fullmatch(r"[\w./]+", key):
         raise UsageError(f"'{text}' is no binding. Write it as --gin.Trainer.steps=100.")
     try:
-        statements = list(_parse(f"{key} = {value}", lambda line: where))
+        statements = _parse(f"{key} = {value}", lambda line: where)
     except UsageError:
         if value.startswith(tuple("@%[({'\"")):
             raise
-        statements = list(_parse(f"{key} = {value!r}", lambda line: where))
+        statements = []
+    # Gin would read 12#3 as 12.
+    if not statements or ("#" in value and value[0] not in "[({'\""):
+        statements = _parse(f"{key} = {value!r}", lambda line: where)
     if len(statements) > 1:
         raise UsageError(f"{where} has several bindings. Give each its own flag.")
     return _binding(statements[0], where)
@@ -74,7 +97,7 @@ def _parse(text: str, where: Any) -> list[Any]:
     try:
         for statement in config_parser.ConfigParser(io.StringIO(text + "\n"), _Delegate()):
             statements.append(statement)
-    except (SyntaxError, tokenize.TokenError, ValueError, TypeError):
+    except (SyntaxError, tokenize.TokenError, ValueError, TypeError, RecursionError, MemoryError):
         # The parser may notice an open bracket only lines later, so name where it started.
         lines, done = text.splitlines(), statements[-1].location.line_num if statements else 0
         starts = (n for n, line in enumerate(lines, 1) if re.match(r"[^\s#\])}]", line))
@@ -118,7 +141,8 @@ def _locate(name: str, including: tuple[epath.Path, ...]) -> epath.Path:
 
 def _text_of(path: epath.Path) -> str:
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES)
         text = content.decode(
             "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
         )

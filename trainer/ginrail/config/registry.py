@@ -4,7 +4,8 @@ import importlib
 import inspect
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import gin
@@ -12,6 +13,7 @@ import gin
 import ginrail_models
 from ginrail import data, layers, optim, training
 from ginrail.errors import UsageError, did_you_mean, first_line
+from ginrail.user_code import explained, is_our_module
 
 _NOT_FOR_CONFIGS = {"dataset_to_stream"}
 
@@ -34,7 +36,24 @@ gin.constant("inf", math.inf)
 
 
 def is_ours(configurable: Any) -> bool:
-    return configurable.__module__.partition(".")[0] in ("ginrail", "ginrail_models")
+    return is_our_module(getattr(configurable, "__module__", ""))
+
+
+def shortest(selector: str, modules: Sequence[str], prefers_ours: bool) -> str:
+    """One spelling for each configurable, so that equal keys look equal.
+
+    Where a user's module reuses one of our names, each side's configs mean their own.
+    """
+    name = selector.rpartition(".")[2]
+    try:
+        return name if gin.get_configurable(name) is find(selector, modules) else selector
+    except KeyError:
+        theirs = [f"{module}.{name}" for module in modules if _is_known(f"{module}.{name}")]
+        ours = [f"ginrail.{name}"] if name in LIBRARY else []
+        choices = ours if prefers_ours else theirs
+        return choices[0] if selector == name and len(choices) == 1 else selector
+    except ValueError:
+        return selector
 
 
 def find(selector: str, modules: Sequence[str]) -> Callable[..., Any]:
@@ -44,7 +63,7 @@ def find(selector: str, modules: Sequence[str]) -> Callable[..., Any]:
     except KeyError as error:
         raise UsageError(f"{first_line(error)}. Write its module before it.") from None
     except ValueError:
-        hint = did_you_mean(selector, [*LIBRARY, *_names_in(modules)])
+        hint = did_you_mean(selector, [*LIBRARY, *names_in(modules)])
         hint = hint or " If it is yours, decorate it with @gin.configurable and import its module."
         raise UsageError(f"There is no configurable '{selector}'.{hint}") from None
 
@@ -57,16 +76,32 @@ def parameters(configurable: Any) -> dict[str, inspect.Parameter]:
 
 def import_module(name: str, folders: Sequence[str]) -> str | None:
     """Returns which of `folders` has the module, unless it is an installed one."""
-    sys.path[:0] = [folder for folder in folders if folder not in sys.path]
+    sys.path[:0] = [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
     importlib.invalidate_caches()
-    try:
-        module = importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        raise UsageError(
-            f"Can't import {name}: {error}. Install it, or put it beside the config."
-        ) from None
-    file, top = getattr(module, "__file__", None) or "", name.partition(".")[0]
-    return next((f for f in folders if file.startswith((f"{f}/{top}.", f"{f}/{top}/"))), None)
+    top = name.partition(".")[0]
+    with explained(f"Can't import {name}"):
+        try:
+            module = importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}."):
+                raise
+            beside = [file.stem for folder in folders for file in Path(folder).glob("*.py")]
+            hint = did_you_mean(name, beside) or " Install it, or put it beside the config."
+            raise UsageError(f"Can't import {name}: {error}.{hint}") from None
+    file = getattr(module, "__file__", None) or ""
+    home = next((f for f in folders if file.startswith((f"{f}/{top}.", f"{f}/{top}/"))), None)
+    for folder in [] if home else folders:
+        if Path(folder, f"{top}.py").exists():
+            raise UsageError(
+                f"{folder}/{top}.py has the name of a module that is in use. Rename it."
+            )
+    return home
+
+
+def names_in(modules: Sequence[str]) -> list[str]:
+    """Of the user's own configurables."""
+    found = [(m, name) for m in modules for name in dir(sys.modules.get(m)) if _is_known(name)]
+    return sorted({name for m, name in found if not is_ours(getattr(sys.modules[m], name))})
 
 
 def _signature(function: Any) -> inspect.Signature:
@@ -76,11 +111,11 @@ def _signature(function: Any) -> inspect.Signature:
         return inspect.signature(function)
 
 
-def _names_in(modules: Sequence[str]) -> Iterator[str]:
-    for module in modules:
-        for name in dir(sys.modules.get(module)):
-            try:
-                gin.get_configurable(name)
-            except (KeyError, ValueError):
-                continue
-            yield name
+def _is_known(selector: str) -> bool:
+    try:
+        gin.get_configurable(selector)
+    except ValueError:
+        return False
+    except KeyError:  # There are several.
+        pass
+    return True

@@ -1,7 +1,10 @@
 """Which bindings a run uses. Gin ignores the others without a word."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
+
+import gin
 
 from ginrail.config import registry
 from ginrail.config.statements import Binding, Macro, Reference, leaves, scoped
@@ -15,70 +18,107 @@ class Reach:
 
     def __init__(self, bindings: dict[str, Binding], modules: Sequence[str]) -> None:
         self._bindings, self._modules = bindings, modules
-        self.used: set[str] = set()
-        # For each reference, the parameters that are bound.
-        self.references: dict[Reference, set[str]] = {}
-        self._macros: set[tuple[str, str]] = set()
-        self._follow(_TRAINER)
-        if "Trainer.optimizer" not in bindings:
-            self._follow(Reference("", "Adam", called=False))
+        self._by_selector: dict[str, list[Binding]] = defaultdict(list)
         for binding in bindings.values():
+            if binding.parameter:
+                self._by_selector[binding.selector].append(binding)
+        self.used: set[str] = set()
+        # For each reference, where it stands and the parameters that are bound.
+        self.references: dict[Reference, tuple[str, set[str]]] = {}
+        self.circle: str | None = None
+        self._macros: set[tuple[str, str]] = set()
+        self._follow(_TRAINER, "", ())
+        if "Trainer.optimizer" not in bindings:
+            self._follow(Reference("", "Adam", called=False), "", ())
+        self.referred_to = set(self.used)
+        for selector, own in list(self._by_selector.items()):
             # The user's code can call its own configurables without a reference.
-            if binding.parameter and not registry.is_ours(self._find(binding.selector)):
-                self._follow(Reference(binding.scope, binding.selector, called=False))
+            for binding in [] if registry.is_ours(registry.find(selector, modules)) else own:
+                self._follow(Reference(binding.scope, selector, called=False), binding.where, ())
 
-    def missing(self) -> Iterator[str]:
-        for reference, bound in self.references.items():
-            found = self._find(reference.selector)
-            for name, parameter in registry.parameters(found).items() if reference.called else ():
+    def require_values(self, config: str) -> None:
+        for reference, (where, bound) in self.references.items():
+            found = registry.find(reference.selector, self._modules)
+            for name, parameter in registry.parameters(found).items():
                 is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-                if (
-                    parameter.default is inspect.Parameter.empty
-                    and not is_variadic
-                    and name not in bound
-                ):
-                    yield f"{scoped(reference.scope, reference.selector)}.{name}"
+                has_none = reference.called and parameter.default is inspect.Parameter.empty
+                if (has_none or parameter.default is gin.REQUIRED) and not is_variadic:
+                    key = f"{scoped(reference.scope, reference.selector)}.{name}"
+                    if name not in bound:
+                        raise UsageError(
+                            f"{where or config}: {key} has no value. "
+                            f"Bind it in the config, or with --gin.{key}=..."
+                        )
 
-    def _find(self, selector: str) -> object:
-        return registry.find(selector, self._modules)
-
-    def _follow(self, reference: Reference) -> None:
+    def _follow(self, reference: Reference, where: str, within: tuple[Reference, ...]) -> None:
+        if reference in within and all(x.called for x in within[within.index(reference) :]):
+            self.circle = f"{where}: {reference} contains itself. Give the inner one its own scope."
         if reference in self.references:
             return
-        bound = self.references[reference] = set()
-        for binding in self._bindings.values():
-            in_scope = not binding.scope or f"{reference.scope}/".startswith(f"{binding.scope}/")
-            if binding.parameter and in_scope and binding.selector == reference.selector:
-                bound.add(binding.parameter)
-                self._use(binding, reference.scope)
+        _, bound = self.references[reference] = where, set()
+        fitting = [
+            binding
+            for binding in self._by_selector[reference.selector]
+            if not binding.scope or f"{reference.scope}/".startswith(f"{binding.scope}/")
+        ]
+        # Of a parameter's bindings, the one with the longest scope wins.
+        winners = {b.parameter: b for b in sorted(fitting, key=lambda b: len(b.scope))}
+        self.used |= {binding.key for binding in fitting if not _refers(binding)}
+        for binding in winners.values():
+            bound.add(binding.parameter)
+            self._use(binding, reference.scope, (*within, reference))
 
-    def _use(self, binding: Binding, scope: str) -> None:
+    def _use(self, binding: Binding, scope: str, within: tuple[Reference, ...]) -> None:
         self.used.add(binding.key)
         for leaf in leaves(binding.value):
             if isinstance(leaf, Reference):
-                self._follow(Reference(leaf.scope or scope, leaf.selector, leaf.called))
+                inner = Reference(leaf.scope or scope, leaf.selector, leaf.called)
+                self._follow(inner, binding.where, within)
             elif isinstance(leaf, Macro) and (leaf.name, scope) not in self._macros:
                 self._macros.add((leaf.name, scope))
                 if leaf.name in self._bindings:
-                    self._use(self._bindings[leaf.name], scope)
+                    self._use(self._bindings[leaf.name], scope, within)
 
 
-def bindings_in_use(statements: Sequence[Binding], modules: Sequence[str]) -> dict[str, Binding]:
+def bindings_in_use(
+    statements: Sequence[Binding], modules: Sequence[str], config: str
+) -> tuple[dict[str, Binding], set[str]]:
     """The last binding of each key, without those that a later choice made idle, such as Adam's
-    after a switch to SM3. One that was never of use is a mistake."""
+    after a switch to SM3. One that was never of use is a mistake.
+
+    Also the keys that only a call from the user's own code can show to be of use.
+    """
     bindings: dict[str, Binding] = {}
     once_used: set[int] = set()
+    excused: set[int] = set()
     for binding in statements:
+        old = bindings.get(binding.key)
+        if (old and _refers(old)) or (
+            not old and (binding.scope or binding.key == "Trainer.optimizer")
+        ):
+            used = Reach(bindings, modules).used
+            once_used |= {id(bindings[key]) for key in used if not bindings[key].is_flag}
+        if old and _refers_to_theirs(old, modules) and old.value != binding.value:
+            excused |= {id(earlier) for earlier in bindings.values() if not earlier.is_flag}
         bindings[binding.key] = binding
-        if not binding.is_flag:
-            once_used |= {id(bindings[key]) for key in Reach(bindings, modules).used}
     reach = Reach(bindings, modules)
+    if reach.circle:
+        raise UsageError(reach.circle)
     for key, binding in bindings.items():
         if key not in reach.used and id(binding) not in once_used:
             raise UsageError(f"{binding.where}: {_why_unused(binding, bindings, reach)}")
-    for key in reach.missing():
-        raise UsageError(f"{key} has no value. Bind it in the config, or with --gin.{key}=...")
-    return {key: binding for key, binding in bindings.items() if key in reach.used}
+    reach.require_values(config)
+    unproven = {key for key in reach.used - reach.referred_to if id(bindings[key]) not in excused}
+    return {key: binding for key, binding in bindings.items() if key in reach.used}, unproven
+
+
+def _refers(binding: Binding) -> bool:
+    return any(isinstance(leaf, Reference | Macro) for leaf in leaves(binding.value))
+
+
+def _refers_to_theirs(binding: Binding, modules: Sequence[str]) -> bool:
+    references = [leaf for leaf in leaves(binding.value) if isinstance(leaf, Reference)]
+    return not all(registry.is_ours(registry.find(x.selector, modules)) for x in references)
 
 
 def _why_unused(binding: Binding, bindings: dict[str, Binding], reach: Reach) -> str:
@@ -88,7 +128,7 @@ def _why_unused(binding: Binding, bindings: dict[str, Binding], reach: Reach) ->
         }
         trainer = {f"Trainer.{name}" for name in registry.parameters(registry.LIBRARY["Trainer"])}
         hint = did_you_mean(binding.key, wanted - {binding.key})
-        hint = hint or did_you_mean(f"Trainer.{binding.key}", trainer) or " Remove it."
+        hint = hint or did_you_mean(f"Trainer.{binding.key}", trainer, 0.8) or " Remove it."
         return f"This defines a macro '{binding.key}' that the run never uses.{hint}"
     targets = {scoped(reference.scope, reference.selector) for reference in reach.references}
     hint = did_you_mean(binding.target, targets) or " Refer to it, or remove the binding."

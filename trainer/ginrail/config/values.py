@@ -1,34 +1,44 @@
 """Each binding's names and value, checked against the signature that it binds."""
 
-import contextlib
 import inspect
+import itertools
 import typing
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import gin
 
 from ginrail.config import registry
+from ginrail.config.reading import SHIPPED
 from ginrail.config.statements import Binding, Macro, Reference, leaves, located, map_leaves
 from ginrail.data import tfds
 from ginrail.errors import UsageError, did_you_mean
 from ginrail.paths import as_path
 from ginrail.ranges import DataPath, checked
 
+# Of the values in one binding, once its macros are expanded.
+MAX_VALUES = 100_000
+
 
 def with_known_names(binding: Binding, modules: Sequence[str]) -> Binding:
     """Refuses unknown names. It mends the parentheses of a reference to the library, where a
     class is always called and a function never."""
 
+    def shortest(selector: str) -> str:
+        return registry.shortest(selector, modules, binding.where.startswith(str(SHIPPED)))
+
     def mended(leaf: Any) -> Any:
         if not isinstance(leaf, Reference):
             return leaf
-        found = registry.find(leaf.selector, modules)
-        return replace(leaf, called=inspect.isclass(found)) if registry.is_ours(found) else leaf
+        found = registry.find(shortest(leaf.selector), modules)
+        called = inspect.isclass(found) if registry.is_ours(found) else leaf.called
+        return Reference(leaf.scope, shortest(leaf.selector), called)
 
     with located(binding.where):
         if binding.parameter:
+            binding = replace(binding, selector=shortest(binding.selector))
             _parameter(binding, modules)
         return replace(binding, value=map_leaves(mended, binding.value))
 
@@ -39,13 +49,17 @@ def with_checked_values(bindings: dict[str, Binding], modules: Sequence[str]) ->
     for binding in bindings.values():
         with located(binding.where):
             value = expanded(binding.value, result, (binding.key,))
-        if not binding.parameter or any(isinstance(x, Reference | Macro) for x in leaves(value)):
+        if not binding.parameter or any(isinstance(x, Macro) for x in leaves(value)):
             continue
         source = binding
         while isinstance(source.value, Macro) and source.value.name in result:
             source = result[source.value.name]
+        parameter = _parameter(binding, modules)
         with located(source.where):
-            typed = _typed(binding.key, value, _parameter(binding, modules).annotation)
+            if any(isinstance(x, Reference) for x in leaves(value)):
+                _check_references(binding.key, value, parameter.annotation, modules)
+                continue
+            typed = _typed(binding.key, value, parameter, source.is_flag)
         if repr(typed) != repr(value):
             result[source.key] = replace(source, value=typed)
     return result
@@ -53,46 +67,79 @@ def with_checked_values(bindings: dict[str, Binding], modules: Sequence[str]) ->
 
 def expanded(value: Any, bindings: dict[str, Binding], within: tuple[str, ...] = ()) -> Any:
     """With macros replaced by their values. Gin's constants stay."""
+    count = itertools.count(1)
 
-    def expand(leaf: Any) -> Any:
+    def expand(within: tuple[str, ...], leaf: Any) -> Any:
+        if next(count) > MAX_VALUES:
+            raise UsageError(
+                f"This has over {MAX_VALUES:,} values, which is the limit. Cut it down."
+            )
         if not isinstance(leaf, Macro):
             return leaf
         if leaf.name in within:
             raise UsageError(f"The macros go in a circle: {' -> '.join((*within, leaf.name))}.")
         if leaf.name in bindings:
-            return expanded(bindings[leaf.name].value, bindings, (*within, leaf.name))
-        with contextlib.suppress(ValueError, KeyError):
-            if gin.query_parameter(leaf.name) is gin.REQUIRED:
-                raise LookupError
-            return leaf
-        macros = [key for key, binding in bindings.items() if not binding.parameter]
-        hint = did_you_mean(leaf.name, macros) or f" Add a line {leaf.name} = ..."
-        raise UsageError(f"The macro %{leaf.name} has no value.{hint}")
+            return map_leaves(partial(expand, (*within, leaf.name)), bindings[leaf.name].value)
+        try:
+            is_required = gin.query_parameter(leaf.name) is gin.REQUIRED
+        except (ValueError, KeyError):
+            macros = [key for key, binding in bindings.items() if not binding.parameter]
+            hint = did_you_mean(leaf.name, macros) or f" Add a line {leaf.name} = ..."
+            raise UsageError(f"The macro %{leaf.name} has no value.{hint}") from None
+        if is_required:
+            raise UsageError(f"{within[-1]} is required. Set it with --gin.{within[-1]}=...")
+        return leaf
 
-    try:
-        return map_leaves(expand, value)
-    except LookupError:
-        raise UsageError(f"{within[-1]} is required. Set it with --gin.{within[-1]}=...") from None
+    return map_leaves(partial(expand, within), value)
 
 
 def _parameter(binding: Binding, modules: Sequence[str]) -> inspect.Parameter:
     known = registry.parameters(registry.find(binding.selector, modules))
-    if binding.parameter in known:
-        return known[binding.parameter]
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
+    named = {
+        name: p for name, p in known.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+    }
+    if binding.parameter in named:
+        return named[binding.parameter]
+    # **kwargs takes any name, so only a near miss can be told from a real one.
+    is_open = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
+    hint = did_you_mean(binding.parameter, named, cutoff=0.8 if is_open else 0.6)
+    if is_open and not hint:
         return inspect.Parameter(binding.parameter, inspect.Parameter.KEYWORD_ONLY)
-    hint = did_you_mean(binding.parameter, known) or f" It has {', '.join(known) or 'none'}."
+    hint = hint or f" It has {', '.join(named) or 'none'}."
     raise UsageError(f"{binding.selector} has no parameter '{binding.parameter}'.{hint}")
 
 
-def _typed(name: str, value: Any, annotation: Any) -> Any:
-    if annotation is inspect.Parameter.empty or isinstance(annotation, str):
-        return value
+def _check_references(name: str, value: Any, annotation: Any, modules: Sequence[str]) -> None:
+    """With blank instances for the library's classes. What the user's code returns is unknown."""
+    found = {
+        x: registry.find(x.selector, modules) for x in leaves(value) if isinstance(x, Reference)
+    }
+    if _is_annotation(annotation) and all(map(registry.is_ours, found.values())):
+        blanks: Any = {x: object.__new__(item) if x.called else item for x, item in found.items()}  # type: ignore[arg-type]
+        checked(name, map_leaves(lambda x: blanks.get(x, x), value), annotation, shown=value)
+
+
+def _typed(name: str, value: Any, parameter: inspect.Parameter, is_flag: bool) -> Any:
+    annotation = parameter.annotation
+    if not _is_annotation(annotation):
+        is_whole = isinstance(value, float) and value.is_integer() and abs(value) >= 10
+        return int(value) if is_whole and type(parameter.default) is int else value
+    kinds = annotation, *typing.get_args(annotation)
+    if (
+        is_flag
+        and type(value) is int
+        and annotation in (str, str | None, DataPath, DataPath | None)
+    ):
+        value = str(value)
     typed = checked(name, value, annotation)
-    if isinstance(typed, str) and DataPath in (annotation, *typing.get_args(annotation)):
+    if isinstance(typed, str) and DataPath in kinds:
         if not typed:
-            raise UsageError(f"{name} is empty. Give a file, a folder or tfds:NAME.")
+            raise UsageError(f"{name} is empty. Give it a path.")
         return typed if typed.startswith(tfds.PREFIX) else str(as_path(typed))
     # Gin can write back only plain values.
     is_plain = all(x is None or type(x) in (bool, int, float, str) for x in leaves(typed))
     return typed if is_plain else value
+
+
+def _is_annotation(annotation: Any) -> bool:
+    return annotation is not inspect.Parameter.empty and not isinstance(annotation, str)

@@ -1,9 +1,11 @@
 """How a parent names its children."""
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -12,6 +14,24 @@ from ginrail.core.frame import Scope, current_frame
 Layer = Callable[..., Any]
 
 _NOTE = "In layer"
+
+
+class Call(NamedTuple):
+    layer: Layer
+    output: str
+
+
+_calls: contextvars.ContextVar[dict[str, Call]] = contextvars.ContextVar("calls")
+
+
+@contextlib.contextmanager
+def observed_calls() -> Iterator[dict[str, Call]]:
+    """Fills with the first call of each child, by its path, as the calls return."""
+    token = _calls.set({})
+    try:
+        yield _calls.get()
+    finally:
+        _calls.reset(token)
 
 
 @dataclass(frozen=True)
@@ -34,7 +54,10 @@ class Child:
         parent, frame.scope = frame.scope, Scope(self._path)
         try:
             with jax.named_scope(self._path.removeprefix(f"{parent.path}/")):
-                return function(*args, **kwargs)
+                output = function(*args, **kwargs)
+            if (calls := _calls.get(None)) is not None:
+                calls.setdefault(self._path, Call(self._layer, _describe(output)))
+            return output
         except Exception as error:
             if not any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ())):
                 error.add_note(f"{_NOTE} '{self._path}', called with {_describe(args)}.")

@@ -2,6 +2,7 @@
 
 from ginrail.data.images import Images
 from ginrail.data.indexed import Arrays
+from ginrail.data.mixture import Mixture
 from ginrail.data.pipelines import Pipeline
 from ginrail.data.sentences import LabelledText, ParallelText
 from ginrail.data.stream import dataset_to_stream
@@ -17,6 +18,7 @@ __all__ = [
     "Duplication",
     "Images",
     "LabelledText",
+    "Mixture",
     "ParallelText",
     "Pipeline",
     "SentencePiece",

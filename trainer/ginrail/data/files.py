@@ -1,50 +1,74 @@
-"""Finding and reading the user's files."""
+"""Finding the user's files, and which split each belongs to."""
 
-import codecs
+import contextlib
+import glob
 import gzip
+import itertools
 import re
-import sys
-import sysconfig
-import unicodedata
 import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
 from etils import epath
 
 from ginrail.errors import UsageError, did_you_mean, first_line
 from ginrail.paths import as_path, is_remote
 
-T = TypeVar("T")
 # As an eval_split, in the way TFDS writes it.
 LAST_TENTH = "train[90%:]"
 
+_HELD_OUT = ["validation", "valid", "val", "dev", "test"]
+_CLUTTER = re.compile(r"\..*|~\$.*|.*~|__MACOSX|__pycache__|thumbs\.db|desktop\.ini", re.IGNORECASE)
+
+
+class Division(NamedTuple):
+    """With no `held_out` files, the last tenth of `train` stands in."""
+
+    train: list[epath.Path]
+    held_out: list[epath.Path]
+    origin: str = LAST_TENTH
+
 
 def files_at(path: str) -> list[epath.Path]:
-    """The file, or all files under the folder but the hidden ones, in order of name."""
+    """The file, or those under a folder or a glob, in order of name and without clutter."""
     root = as_path(path)
-    if not root.exists():
-        beside = [p.name for p in root.parent.iterdir()] if root.parent.is_dir() else []
-        hint = did_you_mean(root.name, beside) or " Give --data a file, a folder or tfds:NAME."
-        raise UsageError(f"The data {root} doesn't exist.{hint}")
-    files = list(_walk(root))
+    places = [root] if root.exists() else _matches(root)
+    try:
+        files = sorted({file for place in places for file in _walk(place)})
+    except OSError as error:
+        raise UsageError(f"Can't list {root}: {first_line(error)}. Check the folder.") from None
     if not files:
-        raise UsageError(f"The folder {root} has no files. Give --data one that has.")
+        raise UsageError(f"{root} has no files. Give --data a folder or a glob that has some.")
     return files
 
 
-def named(found: Sequence[epath.Path], name: str) -> epath.Path:
-    """The file with this name, or with this name and more endings, such as .gz."""
+def divided(found: Sequence[epath.Path], eval_split: str | None) -> Division:
+    """By names such as train.csv, wiki.valid.txt or test/. Without a 'train', all are that."""
+    found = [file for file in found if not is_about_data(file)] or list(found)
+    splits = by_split(found)
+    if "train" not in splits or len(found) == 1:
+        splits = {"train": list(found)}
+    origin = choose_eval_split(splits, eval_split)
+    return Division(splits["train"], splits[origin] if origin else [], origin or LAST_TENTH)
+
+
+def by_split(found: Sequence[epath.Path]) -> dict[str, list[epath.Path]]:
+    """A file whose name or top folder tells no split stands under its own name."""
+    levels = zip(*(file.parent.parts for file in found), strict=False)
+    depth = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+    splits: dict[str, list[epath.Path]] = {}
     for file in found:
-        if f"{file.name}.".startswith(f"{name}."):
-            return file
-    listing = ", ".join(file.name for file in found[:8])
-    raise UsageError(f"{found[0].parent} has no file {name}. It has {listing}.")
+        name = file.parts[depth]
+        words = re.split(r"[-_. ]", name.lower().replace("training", "train"))
+        known = [split for split in ("train", *_HELD_OUT) if split in words]
+        splits.setdefault(known[0] if known else name.partition(".")[0], []).append(file)
+    return splits
 
 
-def eval_split_in(found: Sequence[epath.Path], wanted: str | None) -> str | None:
-    return choose_eval_split({file.name.partition(".")[0] for file in found}, wanted)
+def has_only_splits(found: Sequence[epath.Path]) -> bool:
+    """Tells a data set from, say, source code that has a train.py and a test.py."""
+    names = set(by_split([file for file in found if not is_about_data(file)]))
+    return "train" in names and names <= {"train", *_HELD_OUT}
 
 
 def choose_eval_split(splits: Collection[str], wanted: str | None) -> str | None:
@@ -53,78 +77,56 @@ def choose_eval_split(splits: Collection[str], wanted: str | None) -> str | None
         raise UsageError(
             f"eval_split is '{wanted}'. Choose from {', '.join([*splits, LAST_TENTH])}."
         )
-    choices = [wanted] if wanted else ["validation", "valid", "val", "dev", "test"]
-    return next((name for name in choices if name in splits), None)
+    return next((name for name in ([wanted] if wanted else _HELD_OUT) if name in splits), None)
 
 
-def train_and_held_out(
-    read: Callable[[str], list[T]], eval_split: str | None
-) -> tuple[list[T], list[T], str]:
-    train = read("train")
-    cut = len(train) * 9 // 10
-    train, held_out = (train, read(eval_split)) if eval_split else (train[:cut], train[cut:])
-    if not train or not held_out:
-        raise UsageError("The data has no examples to train on, or none to evaluate on. Add some.")
-    return train, held_out, eval_split or LAST_TENTH
+def is_about_data(file: epath.Path) -> bool:
+    return file.name.upper().startswith(("README", "LICENSE", "LICENCE"))
 
 
-def read_bytes(file: epath.Path) -> bytes:
+def unzipped_name(file: epath.Path) -> str:
+    return file.name.lower().removesuffix(".gz")
+
+
+def ending(file: epath.Path) -> str:
+    """Such as 'csv', also for DATA.CSV.GZ."""
+    return unzipped_name(file).rpartition(".")[2]
+
+
+def blocks(file: epath.Path, size: int = 2**20) -> Iterator[bytes]:
     """Unzipped, if the name ends with .gz."""
     try:
-        return gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
+        with contextlib.ExitStack() as stack:
+            opened: Any = stack.enter_context(file.open("rb"))
+            if file.suffix.lower() == ".gz":
+                opened = stack.enter_context(gzip.open(opened))
+            yield from iter(lambda: opened.read(size), b"")
     except (OSError, EOFError, zlib.error) as error:
         raise UsageError(f"Can't read {file}: {first_line(error)}. Check the file.") from None
 
 
-def read_lines(file: epath.Path) -> list[str]:
-    return [line.strip() for line in as_text(read_bytes(file), file).rstrip().split("\n")]
+def read_bytes(file: epath.Path) -> bytes:
+    return b"".join(blocks(file))
 
 
-def as_text(content: bytes, name: Any) -> str:
-    """Decoded, with no byte-order mark, plain line breaks and composed accents."""
-    encoding = (
-        "utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-    )
-    text = content.decode(encoding, "replace" if encoding == "utf-16" else "surrogateescape")
-    text, strays = re.subn(
-        "[\udc80-\udcff]", lambda m: bytes([ord(m[0]) & 0xFF]).decode("cp1252", "replace"), text
-    )
-    if strays:
-        print(
-            f"Warning: Read {strays} byte(s) of {name} as Windows-1252: not UTF-8.", file=sys.stderr
-        )
-    return unicodedata.normalize("NFC", re.sub("\r\n?", "\n", text))
-
-
-def standard_library() -> list[epath.Path]:
-    """The top-level modules of the running Python: some 4.5 MB that every machine has."""
-    return sorted(as_path(sysconfig.get_path("stdlib")).glob("*.py"))
-
-
-def read_joined(files: Sequence[epath.Path]) -> np.ndarray:
-    """The files' bytes in a row, with a line break between files that lack one."""
-    try:
-        if (
-            len(files) == 1
-            and not is_remote(files[0])
-            and files[0].suffix != ".gz"
-            and files[0].stat().length
-        ):
-            return np.memmap(files[0], np.uint8, "r")
-        joined = bytearray()
-        for file in files:
-            if joined and not joined.endswith(b"\n"):
-                joined += b"\n"
-            joined += read_bytes(file)
-    except OSError as error:
-        raise UsageError(f"Can't read the data: {error}. Check its permissions.") from None
-    return np.frombuffer(joined, np.uint8)
+def _matches(pattern: epath.Path) -> list[epath.Path]:
+    if not re.search(r"[*?[]", str(pattern)):
+        beside = [p.name for p in pattern.parent.iterdir()] if pattern.parent.is_dir() else []
+        hint = did_you_mean(pattern.name, beside) or " Give --data a file, a folder or tfds:NAME."
+        raise UsageError(f"The data {pattern} doesn't exist.{hint}")
+    # From the part that exists, whose own brackets are no pattern.
+    base = next((parent for parent in pattern.parents if parent.exists()), pattern.parent)
+    rest = str(pattern.relative_to(base))
+    if is_remote(base):
+        return [path for path in base.glob(rest) if not _CLUTTER.fullmatch(path.name)]
+    names = glob.glob(rest, root_dir=base, recursive=True)  # noqa: PTH207
+    return [base / name for name in names if not any(map(_CLUTTER.fullmatch, name.split("/")))]
 
 
 def _walk(path: epath.Path) -> Iterator[epath.Path]:
     if not path.is_dir():
         yield path
         return
-    for entry in sorted(path.iterdir()):
-        if not entry.name.startswith("."):
+    for entry in path.iterdir():
+        if not _CLUTTER.fullmatch(entry.name):
             yield from _walk(entry)

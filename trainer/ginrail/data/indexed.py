@@ -23,8 +23,14 @@ class Indexed(abc.ABC):
     def read(self, indices: np.ndarray, epoch_seed: tuple[int, int] | None) -> Examples:
         """Any randomness may depend on the index and (seed, epoch) alone; None turns it off."""
 
+    def order(self, seed: int, epoch: int) -> np.ndarray:
+        count = self.count(training=True)
+        order = np.arange(count, dtype=np.int32 if count < 2**31 else np.int64)
+        np.random.default_rng([seed, epoch]).shuffle(order)
+        return order
+
     def shuffled(self, share: Share, seed: int, epoch: int, skip: int) -> Iterator[Examples]:
-        order = np.random.default_rng([seed, epoch]).permutation(self.count(training=True))
+        order = self.order(seed, epoch)
         for start in range(skip, len(order), share.batch_size):
             # The last batch is filled up from the start of its epoch.
             yield self.read(order.take(start + share.rows, mode="wrap"), (seed, epoch))

@@ -1,8 +1,9 @@
 """What the Trainer asks of a data set."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -36,6 +37,16 @@ class Source(Protocol):
         """The first `limit` examples, once each. The feature 'mask' is 0 on filler rows."""
 
 
+class Extent(NamedTuple):
+    """The range of some tokens or labels, to compare with the model's."""
+
+    kind: Literal["token", "label"]
+    lowest: int
+    highest: int
+    # For a limit: the place and the value of the first that isn't from 0 to below it.
+    find: Callable[[int], tuple[str, int] | None]
+
+
 @dataclass(frozen=True)
 class Splits:
     train: Source
@@ -50,17 +61,20 @@ class Splits:
     unit: str = "examples"
     # What was learnt from the data, such as a vocabulary, for the run folder to keep.
     kept: Kept = field(default_factory=dict)
+    extents: Sequence[Extent] = ()
+    # What was guessed about the files, for the user to see.
+    notes: Sequence[str] = ()
 
 
 @runtime_checkable
 class Data(Protocol):
     """A description of a data set. Nothing is read before `load`.
 
-    One that has a `tokenizer` takes the files that its run has kept, as `load(kept)`.
+    One that learns from its data takes the files that its run has kept, as `load(kept)`.
     """
 
     def load(self) -> Splits: ...
 
 
 def load(data: Any, kept: Kept) -> Splits:
-    return data.load(kept) if hasattr(data, "tokenizer") else data.load()
+    return data.load(kept) if inspect.signature(data.load).parameters else data.load()

@@ -58,7 +58,7 @@ class Copy:
         return {"input": inputs, "mask": (lengths < time) & (time <= 2 * lengths)}, target
 
 
-class _MadeUp(Indexed):
+class MadeUp(Indexed):
     """One endless epoch for training, and a fixed set for evaluation."""
 
     def __init__(self, make: Callable[[np.random.Generator, int, bool], Examples]) -> None:
@@ -82,5 +82,5 @@ def _rows(examples: Examples, indices: np.ndarray) -> Examples:
 
 
 def _splits(make: Callable[..., Examples], description: str, unit: str) -> Splits:
-    source = _MadeUp(make)
+    source = MadeUp(make)
     return Splits(source, source, "input", "synthetic", description, unit=unit)

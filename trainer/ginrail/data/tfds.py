@@ -1,100 +1,164 @@
-"""Data sets from TensorFlow Datasets, named as tfds:NAME."""
+"""Data sets from TensorFlow Datasets: tfds:NAME, tfds:NAME:SPLIT, or a prepared folder."""
 
 import contextlib
+import functools
 import hashlib
+import operator
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from etils import epath
+
+from ginrail.data import cache
+from ginrail.data.downloads import prepare
 from ginrail.data.files import LAST_TENTH
 from ginrail.data.lazy_tensorflow import tensorflow, tensorflow_datasets
 from ginrail.data.pipelines import Records
-from ginrail.data.sources import Splits
+from ginrail.data.sources import Source, Splits
+from ginrail.data.tables import Columns, Row
 from ginrail.errors import UsageError, did_you_mean, first_line
+from ginrail.paths import as_path
 
 PREFIX = "tfds:"
 
+# What follows the last colon is a split, unless it is a version.
+_NAME_AND_SPLIT = re.compile(r"(.*?)(?::([A-Za-z_][^/]*))?")
 
-def prepared_builder(path: str) -> Any:
-    """The builder for tfds:NAME, with its data downloaded if it wasn't yet."""
-    tfds, name = tensorflow_datasets(), path.removeprefix(PREFIX)
-    try:
-        builder = tfds.builder(name)
-    except (tfds.core.DatasetNotFoundError, ValueError) as error:
-        known = tfds.list_builders(with_community_datasets=False)
-        reason = (
-            did_you_mean(name, known)
-            if name.split("/")[0] not in known
-            else f" {first_line(error)}."
-        )
-        raise UsageError(f"TFDS has no data set '{name}'.{reason}") from None
-    if not builder.is_prepared():
+
+def find(path: str, eval_split: str | None) -> "Dataset | None":
+    """None if the path is that of other files. It downloads what isn't there yet."""
+    match: Any = _NAME_AND_SPLIT.fullmatch(path.removeprefix(PREFIX))
+    name, split = match.groups() if path.startswith(PREFIX) else (path, None)
+    if not path.startswith(PREFIX) or name.startswith("/") or "://" in name:
+        if folder := _prepared_folder(as_path(name)):
+            return Dataset(_builder_in(folder), split or "train", eval_split)
+        if not path.startswith(PREFIX):
+            return None
+    return Dataset(_builder_of(name), split or "train", eval_split)
+
+
+class Dataset:
+    """It holds out `eval_split`, or else 'validation', or else the last 10% of `train`."""
+
+    def __init__(self, builder: Any, train: str, eval_split: str | None) -> None:
+        self._builder, self._info = builder, builder.info
+        self.folder = str(builder.data_dir)
+        self.stamp = list(cache.stamps([as_path(self.folder) / "dataset_info.json"]))
+        self.is_streamed = self._info.file_format.value != "array_record"
+        usual = "validation" if "validation" in self._info.splits else LAST_TENTH
+        self.origin = eval_split or usual
+        self.splits: tuple[Any, Any] = train, self.origin
         try:
-            with contextlib.redirect_stdout(sys.stderr):
-                builder.download_and_prepare()
-        except Exception as error:
+            if self.origin == LAST_TENTH and train == "train":
+                self.splits = "train[:90%]", LAST_TENTH
+            elif self.origin == LAST_TENTH:
+                *most, last = tensorflow_datasets().even_splits(train, 10)
+                self.splits, self.origin = (functools.reduce(operator.add, most), last), "a tenth"
+            self._sizes = [self._info.splits[split].num_examples for split in self.splits]
+        except (KeyError, ValueError, AssertionError) as error:
             raise UsageError(
-                f"TFDS couldn't prepare '{name}': {first_line(error)}.\n"
-                "Check the network, or point TFDS_DATA_DIR at a folder where it is prepared."
+                f"Can't read {train} and {self.origin} of '{builder.name}', which has the splits "
+                f"{', '.join(self._info.splits)}: {first_line(error)}."
             ) from None
-    return builder
+        if not all(self._sizes):
+            raise UsageError(f"{train} or {self.origin} of '{builder.name}' is empty. Take more.")
+
+    def feature(self, binding: str, name: str) -> Any:
+        features = self._info.features
+        if name not in features:
+            raise UsageError(
+                f"'{self._builder.name}' has no feature '{name}'. "
+                f"Set {binding} to one of {', '.join(features.keys())}."
+            )
+        return features[name]
+
+    def stream(
+        self,
+        split: Any,
+        to_records: Callable[[Any], Any],
+        decode: Callable[[Any], tuple[Any, Any]],
+        undecoded: tuple[str, ...] = (),
+    ) -> Records:
+        """For TFRecord, which can only be read in order."""
+        return Records(lambda seed: to_records(self._opened(split, seed, undecoded)), decode)
+
+    def indexed(self, split: Any) -> Any:
+        """For ArrayRecord: a sequence of decoded records."""
+        return self._builder.as_data_source(split)
+
+    def rows(self, split: Any, columns: Columns) -> Iterator[Row]:
+        """As a table has them, with a class by its name if it has one."""
+        features = {name: self.feature(binding, name) for binding, name in columns.items()}
+
+        def as_text(name: str, value: Any) -> str:
+            if isinstance(value, bytes):
+                return value.decode(errors="replace")
+            is_class = hasattr(features[name], "int2str") and value >= 0
+            return features[name].int2str(int(value)) if is_class else str(value)
+
+        records = (
+            self._opened(split).as_numpy_iterator() if self.is_streamed else self.indexed(split)
+        )
+        for index, record in enumerate(records):
+            values = tuple(as_text(name, record[name]) for name in columns.values())
+            yield Row(f"{self._builder.name}, record {index} of {split}", values)
+
+    def described(self, train: Source, held_out: Source) -> Splits:
+        info, sizes = self._info, self._sizes
+        contents = [(s.name, s.num_examples, s.num_bytes) for s in info.splits.values()]
+        identity = repr([info.full_name, contents, sizes, list(map(str, self.splits))])
+        return Splits(
+            train,
+            held_out,
+            "input",
+            hashlib.sha256(identity.encode()).hexdigest()[:16],
+            f"{info.full_name}, {sizes[0]:,} records and {sizes[1]:,} held out ({self.origin})",
+        )
+
+    def _opened(self, split: Any, seed: int | None = None, undecoded: tuple[str, ...] = ()) -> Any:
+        tfds = tensorflow_datasets()
+        dataset = self._builder.as_dataset(
+            split,
+            shuffle_files=seed is not None,
+            decoders={name: tfds.decode.SkipDecoding() for name in undecoded},
+            read_config=tfds.ReadConfig(shuffle_seed=seed, try_autocache=False),
+        )
+        options = tensorflow().data.Options()
+        options.deterministic = True
+        return dataset.with_options(options)
 
 
-def splits_of(
-    builder: Any,
-    eval_split: str | None,
-    to_records: Callable[[Any], Any],
-    decode: Callable[[Any], tuple[Any, Any]],
-    undecoded: tuple[str, ...] = (),
-) -> Splits:
-    """Holds out `eval_split`, or else 'validation', or else the last 10% of 'train'."""
-    tfds, info = tensorflow_datasets(), builder.info
-    eval_split = eval_split or ("validation" if "validation" in info.splits else None)
-    names = (
-        ("train", eval_split)
-        if eval_split not in (None, LAST_TENTH)
-        else ("train[:90%]", LAST_TENTH)
-    )
+def _prepared_folder(path: epath.Path) -> epath.Path | None:
+    """The folder of a version, which may also be the only one up to two levels down."""
+    patterns = ["features.json", "*.*.*/features.json", "*/*.*.*/features.json"]
+    found = [file.parent for p in patterns if path.is_dir() for file in path.glob(p)]
+    found = sorted(folder for folder in found if (folder / "dataset_info.json").exists())
+    if len(found) > 1:
+        raise UsageError(f"{path} has several prepared data sets. Name one, such as {found[-1]}.")
+    return found[0] if found else None
+
+
+def _builder_in(folder: epath.Path) -> Any:
     try:
-        sizes = [info.splits[name].num_examples for name in names]
-    except (KeyError, ValueError) as error:
+        return tensorflow_datasets().builder_from_directory(str(folder))
+    except Exception as error:
         raise UsageError(
-            f"Can't read {' and '.join(names)} of '{builder.name}', which has the splits "
-            f"{', '.join(info.splits)}: {first_line(error)}."
+            f"TFDS can't open {folder}: {first_line(error)}. Prepare it anew."
         ) from None
 
-    def source(split: str) -> Records:
-        def open_split(seed: int | None) -> Any:
-            dataset = builder.as_dataset(
-                split,
-                shuffle_files=seed is not None,
-                decoders={name: tfds.decode.SkipDecoding() for name in undecoded},
-                read_config=tfds.ReadConfig(shuffle_seed=seed, try_autocache=False),
-            )
-            options = tensorflow().data.Options()
-            options.deterministic = True
-            return to_records(dataset.with_options(options))
 
-        return Records(open_split, decode)
-
-    contents = [
-        info.full_name,
-        *((s.name, s.num_examples, s.num_bytes) for s in info.splits.values()),
-    ]
-    return Splits(
-        source(names[0]),
-        source(names[1]),
-        "input",
-        hashlib.sha256(repr(contents).encode()).hexdigest()[:16],
-        f"{info.full_name}, {sizes[0]:,} records and {sizes[1]:,} held out ({names[1]})",
-    )
-
-
-def require_feature(builder: Any, name: str, binding: str) -> Any:
-    features = builder.info.features
-    if name not in features:
-        raise UsageError(
-            f"'{builder.name}' has no feature '{name}'. "
-            f"Set {binding} to one of {', '.join(features.keys())}."
-        )
-    return features[name]
+def _builder_of(name: str) -> Any:
+    tfds = tensorflow_datasets()
+    known = tfds.list_builders(with_community_datasets=False)
+    try:
+        builder = tfds.builder(name)
+    except Exception as error:
+        is_known = re.split("[/:]", name)[0] in known
+        reason = f" {first_line(error)}." if is_known else did_you_mean(name, known)
+        raise UsageError(f"TFDS has no data set '{name}'.{reason}") from None
+    if not builder.is_prepared():
+        with contextlib.redirect_stdout(sys.stderr):
+            prepare(builder)
+    return builder

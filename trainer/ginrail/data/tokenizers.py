@@ -3,6 +3,7 @@
 import codecs
 import io
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,9 @@ from annotated_types import Ge
 from ginrail.errors import UsageError
 
 PADDING, END, UNKNOWN = 0, 1, 2
+
+# SentencePiece passes over a longer line without a word.
+_SENTENCE = re.compile(r".{1,1000}")
 
 # The contents of the files that a run folder keeps for its data, by name.
 Kept = Mapping[str, bytes]
@@ -37,12 +41,12 @@ class Tokenizer(Protocol):
 
 
 def vocabulary_for(
-    tokenizer: Tokenizer, kept: Kept, texts: Callable[[], Sequence[str]]
+    tokenizer: Tokenizer, kept: Kept, learn: Callable[[], bytes]
 ) -> tuple[Vocabulary, Kept]:
     """The run's own vocabulary, or else a new one; and the files to keep."""
     if not tokenizer.file_name:
         return tokenizer.open(b""), {}
-    learnt = kept.get(tokenizer.file_name) or tokenizer.learn(texts())
+    learnt = kept.get(tokenizer.file_name) or learn()
     try:
         return tokenizer.open(learnt), {tokenizer.file_name: learnt}
     except (ValueError, KeyError, RuntimeError):
@@ -112,7 +116,7 @@ class SentencePiece:
         model = io.BytesIO()
         try:
             sentencepiece.SentencePieceTrainer.train(
-                sentence_iterator=(line for text in texts for line in text.splitlines()),
+                sentence_iterator=(part for text in texts for part in _SENTENCE.findall(text)),
                 model_writer=model,
                 vocab_size=self.vocab_size,
                 model_type=self.algorithm,
@@ -146,7 +150,7 @@ class _Pieces:
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=learnt)
 
     def encode(self, text: str) -> list[int]:
-        return self._processor.encode(text)
+        return self._processor.encode(text.encode(errors="replace"))
 
     def decode(self, tokens: Iterable[int]) -> Iterator[str]:
         """A word's first piece comes with the space before it."""

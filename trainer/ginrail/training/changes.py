@@ -13,7 +13,7 @@ _OPERATIONAL = re.compile(
     r"Trainer\.(steps|microbatches|sharded|max_skipped|metrics|eval_examples|\w+_every"
     r"|checkpoint_\w+|keep_checkpoints|best_metric|higher_is_better)"
     r"|.*\.(\w*chunk_size|recompute)"
-    r"|(Text|ParallelText|LabelledText|Images)\.\w*path|imports\.folders"
+    r"|(Text|ParallelText|LabelledText|Images)(#\d+)?\.\w*path|imports\.folders"
 )
 
 

@@ -2,9 +2,8 @@
 
 import contextlib
 import math
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
@@ -14,6 +13,7 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from etils import epath
 
+from ginrail.background import started
 from ginrail.core.frame import Arrays
 from ginrail.errors import Diverged, RunFailure, Stop, first_line
 from ginrail.training import hosts
@@ -53,9 +53,10 @@ class Saver:
         )
         best = (record.best_evaluation or {}).get("step")
         self._step, self._deadline = record.step, time.monotonic() + self._timeout
-        self._start(lambda: self._checkpointer.save(self._directory / str(self._step), args=items))
+        path = self._directory / str(self._step)
+        self._under_way = started(lambda: self._checkpointer.save(path, args=items))
         self.wait()
-        self._start(lambda: self._finish(best))
+        self._under_way = started(lambda: self._finish(best))
 
     def check(self) -> None:
         """Raises if the save under way has failed or is overdue."""
@@ -81,18 +82,6 @@ class Saver:
             steps = sorted(int(p.name) for p in self._directory.iterdir() if p.name.isdecimal())
             for step in set(steps[: -self._keep]) - {best}:
                 (self._directory / str(step)).rmtree()
-
-    def _start(self, action: Callable[[], Any]) -> None:
-        """On a thread that can be abandoned, since a file system can hang for hours."""
-        outcome = self._under_way = Future()
-
-        def run() -> None:
-            try:
-                outcome.set_result(action())
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        threading.Thread(target=run, daemon=True).start()
 
 
 def is_finished(path: epath.Path) -> bool:

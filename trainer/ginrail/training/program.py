@@ -88,6 +88,11 @@ class Program:
             for name, (total, weight) in sums.items()
         }
 
+    def trace_evaluation(self, shapes: TrainState, batch: Batch) -> None:
+        fed = jax.tree.map(self.layout.feed_shape, self._global_shapes(batch))
+        if jax.process_count() == 1:
+            jax.eval_shape(self._evaluate, shapes.variables, self._moment(0, {}), fed)
+
     def update_shapes(self, batch: Batch) -> tuple[Any, tuple[Any, ...]]:
         """The real step and the shapes of its arguments, to compile it without running it."""
         fed = jax.tree.map(self.layout.feed_shape, self._global_shapes(batch))

@@ -7,13 +7,12 @@ import gin
 import jax
 import numpy as np
 
-from ginrail.data.batches import Position, training_batches
-from ginrail.data.sources import Splits
 from ginrail.errors import UsageError
 from ginrail.training import changes, console, hosts
 from ginrail.training.program import Program
 from ginrail.training.recipe import Recipe
 from ginrail.training.record import Record
+from ginrail.training.rehearsal import Rehearsal
 from ginrail.training.restoring import restore, stored_shapes
 from ginrail.training.run_folder import RunFolder, devices_at_hand
 from ginrail.training.settings import settings_of
@@ -21,19 +20,18 @@ from ginrail.training.state import TrainState
 
 
 class Start:
-    """Making one checks the model against the data, before anything is written or compiled."""
+    """Making one checks that the hosts agree."""
 
-    def __init__(self, recipe: Recipe, program: Program, splits: Splits) -> None:
-        self._recipe, self._program, self._splits = recipe, program, splits
-        self._batch, _ = next(training_batches(splits, program.share(), recipe.seed, Position()))
-        self._shapes = program.shapes(self._batch)
+    def __init__(self, recipe: Recipe, program: Program, rehearsal: Rehearsal) -> None:
+        self._recipe, self._program, self._splits = recipe, program, rehearsal.splits
+        self._batch, self._shapes = rehearsal.batch, rehearsal.shapes
         self._settings = settings_of(recipe)
         self._changes: list[str] = []
         portable = {
             k: v for k, v in self._settings.items() if not k.endswith(("path", "_dir", "folders"))
         }
         hosts.require_alike("config", json.dumps(portable, sort_keys=True))
-        hosts.require_alike("data", splits.fingerprint)
+        hosts.require_alike("data", self._splits.fingerprint)
 
     def in_folder(self, folder: RunFolder, accept_changes: bool) -> tuple[TrainState, Record]:
         recipe, fingerprint = self._recipe, self._splits.fingerprint
@@ -59,7 +57,7 @@ class Start:
             self._announce(record, folder)
         with hosts.together():
             if hosts.is_primary():
-                folder.describe(_config_text(), record.step, fingerprint, self._splits.kept)
+                folder.describe(config_text(), record.step, fingerprint, self._splits.kept)
         return state, replace(record, settings=self._settings, fingerprint=fingerprint)
 
     def _with_default_controls(self, state: TrainState) -> TrainState:
@@ -94,7 +92,7 @@ def weights_in(folder: RunFolder, program: Program) -> tuple[TrainState, Record]
     return found
 
 
-def _config_text() -> str:
+def config_text() -> str:
     text = gin.config_str(max_line_length=100)
     lines = [line for line in text.splitlines() if not line.startswith("#")]
     if not any(line.startswith("Trainer.model ") for line in lines):

@@ -1,6 +1,7 @@
 """The Trainer: the path of a batch from the data to the weights, and when to look and save."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ import numpy as np
 
 from ginrail.core import Variables
 from ginrail.data.batches import Batch, evaluation_batches, prefetched, training_batches
-from ginrail.data.sources import Data, Source, Splits, load
+from ginrail.data.mixture import leading
+from ginrail.data.sources import Data, Source, Splits
 from ginrail.data.tokenizers import Vocabulary, vocabulary_for
 from ginrail.errors import Diverged, Interrupted, UsageError
 from ginrail.training import hosts, starting
@@ -22,10 +24,12 @@ from ginrail.training.monitor import Monitor
 from ginrail.training.program import Program
 from ginrail.training.recipe import Recipe
 from ginrail.training.record import Record, Row
+from ginrail.training.rehearsal import Rehearsal, loaded, require_fit
 from ginrail.training.run_folder import RunFolder
 from ginrail.training.signals import stop_requests
 from ginrail.training.state import TrainState
 from ginrail.training.step import watched
+from ginrail.user_code import explained
 
 
 @gin.configurable(module="ginrail")
@@ -38,6 +42,7 @@ class Trainer(Recipe):
         self._program = Program(self, jax.devices())
         self._record = Record()
         self._state: TrainState | None = None
+        self._rehearsed: Rehearsal | None = None
 
     @property
     def step(self) -> int:
@@ -56,7 +61,7 @@ class Trainer(Recipe):
         def lost() -> NoReturn:
             raise UsageError(f"{self.output_dir} has no trained tokenizer. Train there first.")
 
-        tokenizer = getattr(self.data, "tokenizer", None) or lost()
+        tokenizer = getattr(leading(self.data), "tokenizer", None) or lost()
         return vocabulary_for(tokenizer, RunFolder(self.output_dir).kept(), lost)[0]
 
     @property
@@ -69,6 +74,14 @@ class Trainer(Recipe):
         name, entries = self._program.controls.entry_for(key), self.nontrainable_params
         return np.full(value.shape, entries[name], value.dtype) if name in entries else value
 
+    def rehearse(self) -> Rehearsal:
+        """Loads the data and traces the model in both modes. Nothing is compiled or written."""
+        if self._rehearsed is None:
+            self._rehearsed = Rehearsal.of(self, self._program, RunFolder(self.output_dir).kept())
+            with explained("The model can't be evaluated"):
+                self._program.trace_evaluation(self._rehearsed.shapes, self._rehearsed.batch)
+        return self._rehearsed
+
     def train(self, accept_changes: bool = False) -> Row:
         """Trains up to `steps`, and returns the last evaluation.
 
@@ -76,8 +89,9 @@ class Trainer(Recipe):
         """
         folder = RunFolder(self.output_dir)
         with stop_requests() as stop:
-            splits = load(self.data, folder.kept())
-            start = starting.Start(self, self._program, splits)
+            rehearsal = self._rehearsed or Rehearsal.of(self, self._program, folder.kept())
+            self._rehearsed, splits = None, rehearsal.splits
+            start = starting.Start(self, self._program, rehearsal)
             with folder.claimed():
                 self._state, self._record = start.in_folder(folder, accept_changes)
                 if self.step < self.steps or (splits.eval and not self._record.is_evaluated):
@@ -96,7 +110,7 @@ class Trainer(Recipe):
     def evaluate(self, data: Data | None = None) -> Row:
         """The metrics on the held-out split, or on all of `data` if that is other data."""
         variables = self.variables
-        splits = load(data or self.data, RunFolder(self.output_dir).kept())
+        splits = loaded(data or self.data, RunFolder(self.output_dir).kept())
         source = splits.eval
         if splits.fingerprint != self._record.fingerprint:
             source = splits.whole or splits.eval
@@ -105,7 +119,11 @@ class Trainer(Recipe):
         if source is None:
             raise UsageError("The data has no held-out split to evaluate. Give it one.")
         with self._held_out(source, splits, limit=None) as batches:
-            return {"step": self.step, **self._program.evaluate(variables, batches)}
+            first = next(batches)
+            with explained("The model can't take this data"):
+                require_fit(self, splits, first)
+            metrics = self._program.evaluate(variables, itertools.chain([first], batches))
+        return {"step": self.step, **metrics}
 
     def _run(self, splits: Splits, journal: Journal, stop_requested: Callable[[], bool]) -> bool:
         """Returns whether it got to the end."""

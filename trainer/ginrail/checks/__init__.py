@@ -1,0 +1,1 @@
+"""What `ginrail check` shows and tests."""

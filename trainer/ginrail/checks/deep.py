@@ -1,0 +1,48 @@
+"""The tests of `ginrail check --deep`."""
+
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple
+
+import jax
+
+from ginrail.checks import gradients, resuming, sequences
+from ginrail.checks.subject import Fault, NotApplicable, Subject
+from ginrail.training import Trainer
+from ginrail.user_code import explained
+
+# Each returns what it saw, given a seed.
+CHECKS: dict[str, Callable[[Subject, int], str]] = {
+    "leaks from the future": sequences.future,
+    "padding": sequences.padding,
+    "cached decoding": sequences.decoding,
+    "missing gradients": gradients.reach,
+    "wrong gradients": gradients.agreement,
+    "exact resume": resuming.resume,
+}
+
+
+class Finding(NamedTuple):
+    verdict: Literal["passed", "failed", "skipped"]
+    detail: str
+
+
+def findings(trainer: Trainer) -> Iterator[tuple[str, Finding]]:
+    subject = Subject(trainer)
+    for name in CHECKS:
+        yield name, finding(subject, name)
+
+
+def finding(subject: Subject, name: str) -> Finding:
+    def attempt(seed: int) -> Finding:
+        with jax.default_matmul_precision("highest"):
+            try:
+                return Finding("passed", CHECKS[name](subject, seed))
+            except Fault as fault:
+                return Finding("failed", str(fault))
+            except NotApplicable as reason:
+                return Finding("skipped", str(reason))
+
+    with explained(f"The check for {name} couldn't run"):
+        first = attempt(0)
+        # Rounding can tip a hash or another choice, but hardly under two sets of weights.
+        return attempt(1) if first.verdict == "failed" and name != "exact resume" else first
