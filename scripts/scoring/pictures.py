@@ -3,14 +3,11 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-import jax
-import numpy as np
 from matplotlib.figure import Figure
-from PIL import Image
 
 from drills.processes import losses
-from ginrail.core import transform
-from scoring.figures import opened
+from ginrail.data.image_files import contact_sheet
+from ginrail.inference import load
 
 
 def learning_curves(configs: Mapping[str, Mapping[str, Path]], file: Path) -> None:
@@ -26,9 +23,5 @@ def learning_curves(configs: Mapping[str, Mapping[str, Path]], file: Path) -> No
     figure.savefig(file, dpi=80)
 
 
-def flow_samples(folder: Path, file: Path, lines: int = 4, columns: int = 16) -> None:
-    trainer = opened(folder)
-    model = transform(lambda: trainer.model.sample(lines * columns))
-    images = np.asarray(jax.jit(model.apply)(trainer.variables, jax.random.key(0))[0])
-    sheet = np.vstack([np.hstack(line) for line in np.split(images, lines)]).squeeze()
-    Image.fromarray(np.uint8(255 * sheet.repeat(2, 0).repeat(2, 1))).save(file)
+def flow_samples(folder: Path, file: Path) -> None:
+    contact_sheet(load(folder).draw(64).repeat(2, 1).repeat(2, 2)).save(file)

@@ -1,35 +1,13 @@
-import getpass
-import os
-import socket
 import subprocess
-import sys
-import time
 from pathlib import Path
 
 import pytest
 
 from drills.processes import FAULTY, losses, saved_steps, train, trainer
-from support.sandbox import require, with_no_route_out
+from support.sandbox import with_no_route_out
+from support.servers import ask, start_slurm, until
 
 LAUNCH = Path(__file__).parents[2] / "scripts/launch"
-
-SLURM_CONF = """
-ClusterName=test
-SlurmctldHost={host}(127.0.0.1)
-SlurmUser={user}
-AuthInfo=socket={home}/munge.socket,cred_expire=5
-StateSaveLocation={home}
-SlurmdSpoolDir={home}
-SlurmctldPidFile={home}/slurmctld.pid
-SlurmdPidFile={home}/slurmd.pid
-ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
-MpiDefault=none
-SlurmdParameters=config_overrides
-CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
-NodeName=localhost NodeAddr=127.0.0.1 CPUs=2 State=UNKNOWN
-PartitionName=main Nodes=localhost Default=YES State=UP
-"""
 
 # Stands in for gcloud: the slice is preempted in the first run, and the second run finishes.
 GCLOUD = """#!/bin/sh
@@ -44,35 +22,12 @@ esac
 """
 
 
-def until(condition, what, seconds=300):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, what()
-        time.sleep(0.5)
-
-
 @pytest.mark.slow
 @with_no_route_out
 def test_a_slurm_job_joins_its_tasks_and_queues_again_after_a_signal(tmp_path_factory, monkeypatch):
-    tmp_path = tmp_path_factory.mktemp("s")  # A socket's path must be short.
-    require("munged", "slurmctld", "slurmd", "sbatch")
-    names = {"host": socket.gethostname().partition(".")[0], "user": getpass.getuser()}
-    (tmp_path / "slurm.conf").write_text(SLURM_CONF.format(home=tmp_path, **names))
-    (tmp_path / "key").write_bytes(os.urandom(128))
-    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-    monkeypatch.setenv("XLA_FLAGS", "--xla_force_host_platform_device_count=1")
+    tmp_path = tmp_path_factory.mktemp("s")
+    start_slurm(tmp_path, monkeypatch)
     monkeypatch.chdir(tmp_path)
-
-    def ask(*command):
-        return subprocess.run(command, capture_output=True, text=True).stdout
-
-    munge = [f"--{name}-file={tmp_path / name}" for name in ("key", "pid", "log", "seed")]
-    subprocess.run(["munged", "--force", f"--socket={tmp_path}/munge.socket", *munge], check=True)
-    subprocess.Popen(["slurmctld", "-D"])
-    subprocess.Popen(["slurmd", "-D", "-N", "localhost"])
-    until(lambda: "idle" in ask("sinfo"), lambda: "Slurm didn't start.", 60)
-
     flags, log = [FAULTY, *trainer(steps=20)], tmp_path / "job.log"
     log.touch()
     monkeypatch.setenv("FAULT", "sleep8@7")

@@ -1,5 +1,6 @@
 """Flags: those that commands share, and parsing with short errors."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +13,17 @@ from ginrail.errors import UsageError, did_you_mean
 @dataclass(frozen=True)
 class Arguments:
     flags: Any
-    # The value of RUN, for a command whose usage has it.
-    run: str
+    # What stands for RUN or RUN... in the command's usage.
+    runs: list[str]
 
 
-def new_flags(config: bool = False, data: bool = False, hosts: bool = False) -> Any:
+def new_flags(
+    config: bool = False,
+    data: bool = False,
+    hosts: bool = False,
+    checkpoint: bool = False,
+    bindings: bool = True,
+) -> Any:
     values = flags.FlagValues()
     values.set_gnu_getopt()
     define = {"flag_values": values}
@@ -27,12 +34,15 @@ def new_flags(config: bool = False, data: bool = False, hosts: bool = False) -> 
             "A gin file, or a shipped one such as reformer.gin. Later ones win.",
             **define,
         )
-    flags.DEFINE_multi_string(
-        "gin_param",
-        [],
-        "A binding, 'A.b=1', that wins over files. In short: --gin.A.b=1.",
-        **define,
-    )
+    if bindings:
+        flags.DEFINE_multi_string(
+            "gin_param",
+            [],
+            "A binding, 'A.b=1', that wins over files. In short: --gin.A.b=1.",
+            **define,
+        )
+    if checkpoint:
+        flags.DEFINE_string("checkpoint", "latest", "latest, best or a step.", **define)
     if data:
         flags.DEFINE_string(
             "data", None, "A file, a folder or tfds:NAME, in place of the config's data.", **define
@@ -60,13 +70,16 @@ def parse(values: Any, argv: Sequence[str], usage: str) -> Arguments:
         raise UsageError(f"There is no flag --{name}.{hint}") from None
     except flags.Error as error:
         raise UsageError(f"{error}\nusage: {usage}") from None
-    wanted = usage.split().count("RUN")
+    wanted = max(1, len(rest)) if "RUN..." in usage.split() else usage.split().count("RUN")
     if len(rest) != wanted:
         problem = f"Didn't expect '{rest[wanted]}'" if len(rest) > wanted else "Name a run folder"
         raise UsageError(f"{problem}.\nusage: {usage}")
     if "config" in values and not values.config and not getattr(values, "list", False):
         raise UsageError(f"Name a config, as in --config=reformer.gin.\nusage: {usage}")
-    return Arguments(values, "".join(rest))
+    for name in re.findall(r"(?<= --)\w+(?==)", usage.partition("[")[0]):
+        if values[name].value is None:
+            raise UsageError(f"Give --{name}.\nusage: {usage}")
+    return Arguments(values, rest)
 
 
 def help_text(values: Any) -> str:

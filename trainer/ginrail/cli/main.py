@@ -1,7 +1,7 @@
 """The entry points, and how a process ends."""
 
 import contextlib
-import importlib
+import importlib.metadata
 import os
 import sys
 import time
@@ -13,10 +13,13 @@ from ginrail.errors import Diverged, Interrupted, Stop, UsageError, did_you_mean
 
 COMMANDS = {
     "train": "Train the model that a config describes, or resume its run.",
-    "eval": "Score a run's latest checkpoint on held-out data.",
-    "sample": "Continue a prompt with a run's language model.",
     "check": "Find the mistakes in a config, its data and its model, without training.",
     "plan": "Compile a training step for some devices, and say whether it fits.",
+    "sweep": "Train a config with many settings, or resume that, and rank them.",
+    "eval": "Score a run's checkpoint on held-out data.",
+    "sample": "Continue, translate or classify text, classify pictures, or draw images.",
+    "report": "Compare runs and sweeps on one page.",
+    "export": "Write a run's weights and forward pass, for use without ginrail.",
 }
 
 
@@ -42,9 +45,12 @@ def main(argv: list[str] | None = None) -> NoReturn:
 
 def _dispatch(argv: list[str]) -> None:
     name = argv[0] if argv else "--help"
+    if "--version" in argv:
+        print("ginrail", importlib.metadata.version("ginrail"))
+        return
     if name in ("--help", "-h", "help"):
         rows = [f"  {command:<8}{purpose}" for command, purpose in COMMANDS.items()]
-        print("usage: ginrail COMMAND [--help]\n", *rows, sep="\n")
+        print("usage: ginrail COMMAND [--help], or ginrail --version\n", *rows, sep="\n")
         return
     if name not in COMMANDS:
         hint = did_you_mean(name, COMMANDS) or f" Choose from {', '.join(COMMANDS)}."

@@ -2,73 +2,132 @@
 
 import json
 import re
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+import sys
+import tempfile
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
 from ginrail.cli.arguments import Arguments, new_flags
-from ginrail.errors import UsageError
+from ginrail.errors import UsageError, first_line
 
 if TYPE_CHECKING:
-    from ginrail.decoding import Sampler
-    from ginrail.training import Trainer
+    from ginrail.inference import TrainedModel
 
-USAGE = "ginrail sample RUN [--prompt=TEXT] [--max_tokens=N] [--temperature=T] [--seed=S]"
-FLAGS = new_flags()
-flags.DEFINE_string("prompt", "", "The text to continue.", FLAGS)
+USAGE = "ginrail sample RUN [--prompt=TEXT | --input=FILE | --output=FILE.png] [--checkpoint=best]"
+FLAGS = new_flags(checkpoint=True)
+flags.DEFINE_string("prompt", "", "The text to continue, translate or classify.", FLAGS)
 flags.DEFINE_integer("max_tokens", 256, "How many tokens to draw.", 0, flag_values=FLAGS)
 flags.DEFINE_float("temperature", 1.0, "Lower is safer, and 0 is greedy.", 0, flag_values=FLAGS)
 flags.DEFINE_integer("top_k", None, "Draw from this many likeliest tokens.", 1, flag_values=FLAGS)
 flags.DEFINE_float(
     "top_p", 1.0, "Draw from the likeliest tokens of this total mass.", flag_values=FLAGS
 )
-flags.DEFINE_integer("seed", 0, "The same seed gives the same text.", 0, flag_values=FLAGS)
+flags.DEFINE_integer("seed", 0, "The same seed gives the same sample.", 0, flag_values=FLAGS)
+flags.DEFINE_string(
+    "input", None, "Lines to translate or classify, or pictures. Else stdin.", FLAGS
+)
+flags.DEFINE_integer("beams", 4, "The width of a translation's search.", 1, flag_values=FLAGS)
+flags.DEFINE_integer("count", 64, "How many images to draw.", 1, flag_values=FLAGS)
+flags.DEFINE_string("output", "samples.png", "The picture for those images.", FLAGS)
 
+_FLAGS_BY_KIND = {
+    "language model": ["prompt", "max_tokens", "temperature", "top_k", "top_p", "seed"],
+    "translator": ["prompt", "input", "beams"],
+    "text classifier": ["prompt", "input"],
+    "image classifier": ["input"],
+    "image generator": ["count", "output", "temperature", "seed"],
+}
 # All but tab and newline. A young model draws bytes that would command the terminal.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def run(arguments: Arguments) -> None:
-    from ginrail.cli.runs import open_run
+    from ginrail.inference import load
+
+    options, (folder,) = arguments.flags, arguments.runs
+    model = load(folder, options.checkpoint, options.gin_param)
+    if (own := _FLAGS_BY_KIND.get(model.kind)) is None:
+        raise UsageError(f"{folder} has no text or images to give. Use `ginrail eval` to score it.")
+    for name in {name for names in _FLAGS_BY_KIND.values() for name in names} - set(own):
+        if options[name].present:
+            raise UsageError(
+                f"--{name} isn't for this {model.kind}. It takes --{', --'.join(own)}."
+            )
+    serve = {"language model": _continue, "image generator": _draw}.get(model.kind, _answer)
+    serve(model, options)
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub("\ufffd", text)
+
+
+def _continue(model: "TrainedModel", options: Any) -> None:
     from ginrail.decoding import Sampler
 
-    options = arguments.flags
     sampler = Sampler(options.temperature, options.top_k, options.top_p, options.seed)
-    trainer = open_run(arguments.run, options.gin_param)
-    if not is_language_model(trainer):
-        raise UsageError(f"{arguments.run} is no language model. Use `ginrail eval` to score it.")
-    pieces = continuation(trainer, options.prompt, options.max_tokens, sampler, options.json)
+    pieces = model.stream(options.prompt, options.max_tokens, sampler)
     if options.json:
         print(json.dumps({"prompt": options.prompt, "continuation": "".join(pieces)}))
         return
     print(options.prompt, end="", flush=True)
     for piece in pieces:
-        print(piece, end="", flush=True)
+        print(printable(piece), end="", flush=True)
     print()
 
 
-def is_language_model(trainer: "Trainer") -> bool:
-    from ginrail.data.mixture import leading
+def _answer(model: "TrainedModel", options: Any) -> None:
+    """A line out for each line in."""
+    from ginrail.data.files import files_at
 
-    return all(hasattr(leading(trainer.data), name) for name in ("tokenizer", "seq_len"))
+    is_pictures, is_translator = model.kind == "image classifier", model.kind == "translator"
+    items = (
+        list(map(str, files_at(options.input)))
+        if is_pictures and options.input
+        else _lines(options)
+    )
+    answers = model.translate(items, options.beams) if is_translator else model.classify(items)
+    if options.json:
+        print(json.dumps({"inputs": items, "outputs": answers}))
+        return
+    for item, answer in zip(items, answers, strict=True):
+        line = f"{item}\t{answer}" if is_pictures else str(answer).replace("\n", " ")
+        print(printable(line) if item.strip() else "")
 
 
-def continuation(
-    trainer: "Trainer", prompt: str, max_tokens: int, sampler: "Sampler", raw: bool = False
-) -> Iterator[str]:
-    """The text as it is drawn. An empty prompt stands for the start of a line."""
-    import jax
+def _lines(options: Any) -> list[str]:
+    from ginrail.data.text_files import TextReader
+    from ginrail.paths import as_path
+    from ginrail.training.console import say, warn
 
-    from ginrail.core import transform
-    from ginrail.data.mixture import leading
-    from ginrail.decoding import Decoder, stream
+    if options.prompt:
+        return options.prompt.splitlines()
+    reader = TextReader("the data's")
+    with tempfile.NamedTemporaryFile(prefix="stdin-") as copy:
+        if is_piped := options.input in (None, "-"):
+            if sys.stdin.isatty():
+                say("Type the lines, and then Ctrl-D.")
+            copy.write(sys.stdin.buffer.read())
+            copy.flush()
+        lines = [
+            line for _, line in reader.lines(as_path(copy.name if is_piped else options.input))
+        ]
+    for note in reader.notes:
+        warn(f"{note.partition(' If ')[0]} If that is wrong, save it as UTF-8.")
+    return lines
 
-    data = leading(trainer.data)
-    variables, vocabulary = trainer.variables, trainer.vocabulary
-    if not trainer.sharded:
-        variables = jax.tree.map(lambda x: x.addressable_data(0), variables)
-    decoder = Decoder(transform(trainer.model, trainer.precision), variables, data.seq_len)
-    drawn = stream(decoder, [vocabulary.encode(prompt or "\n")], max_tokens, sampler)
-    pieces = vocabulary.decode(token for _, token in drawn)
-    return pieces if raw else (_CONTROL.sub("\ufffd", piece) for piece in pieces)
+
+def _draw(model: "TrainedModel", options: Any) -> None:
+    from ginrail.data.image_files import contact_sheet
+
+    sheet = contact_sheet(model.draw(options.count, options.temperature, options.seed))
+    try:
+        sheet.save(options.output)
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"Can't write {options.output}: {first_line(error)}. Name a .png file."
+        ) from None
+    result = {"count": options.count, "output": options.output}
+    print(
+        json.dumps(result) if options.json else "Wrote {count} images to {output}".format(**result)
+    )

@@ -1,5 +1,7 @@
 """`train`, which is also `ginrail train`."""
 
+import contextlib
+import re
 import shlex
 from pathlib import PurePath
 from typing import TYPE_CHECKING
@@ -7,6 +9,8 @@ from typing import TYPE_CHECKING
 from absl import flags
 
 from ginrail.cli.arguments import Arguments, new_flags
+from ginrail.errors import UsageError
+from ginrail.user_code import explained
 
 if TYPE_CHECKING:
     from ginrail.training import Trainer
@@ -19,6 +23,7 @@ flags.DEFINE_string(
 flags.DEFINE_bool(
     "accept_changes", False, "Resume even if the config or data change what is learnt.", FLAGS
 )
+flags.DEFINE_string("profile", None, "FIRST:LAST, the steps to write a JAX trace of.", FLAGS)
 
 SAMPLE_TOKENS = 300
 
@@ -30,7 +35,7 @@ def run(arguments: Arguments) -> None:
     from ginrail.config.loading import load
     from ginrail.training import Trainer
 
-    options = arguments.flags
+    options, profile = arguments.flags, profiled_steps(arguments.flags.profile)
     config = load(options.config, options.gin_param, options.data)
     join_hosts(options)
     output_dir = options.output_dir or gin.get_bindings(Trainer, False).get("output_dir")
@@ -38,29 +43,43 @@ def run(arguments: Arguments) -> None:
     trainer = config.trainer(output_dir=output_dir)
     config.require_effect(trainer)
     with config.locating():
-        print_metrics(trainer.train(options.accept_changes), options.json)
+        print_metrics(trainer.train(options.accept_changes, profile), options.json)
     if not options.json:
         _show_what_next(trainer)
 
 
+def profiled_steps(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"(\d+):(\d+)", text)
+    if not match or not 0 < int(match[1]) <= int(match[2]):
+        raise UsageError(f"--profile is '{text}'. Give a first and a last step, as in 10:12.")
+    return int(match[1]), int(match[2])
+
+
 def _show_what_next(trainer: "Trainer") -> None:
-    from ginrail.cli.sample import continuation, is_language_model
+    from ginrail.cli.sample import printable
     from ginrail.decoding import Sampler
-    from ginrail.errors import UsageError
+    from ginrail.inference import TrainedModel
+    from ginrail.paths import as_path, write_whole
     from ginrail.training import hosts
     from ginrail.training.console import say
 
     folder = shlex.quote(str(trainer.output_dir))
-    if not is_language_model(trainer):
-        say(f"To score it again: ginrail eval {folder}")
-        return
     # Weights that are sharded over several hosts are too big to sample on one.
-    if hosts.is_alone() or (hosts.is_primary() and not trainer.sharded):
-        try:
-            text = "".join(continuation(trainer, "", SAMPLE_TOKENS, Sampler(temperature=0.8)))
-        except UsageError as error:
-            say(f"This model can't be sampled: {error}")
+    if not hosts.is_alone() and (trainer.sharded or not hosts.is_primary()):
+        return
+    try:
+        model = TrainedModel(trainer)
+        if model.kind != "language model":
+            say(f"To use it: ginrail {'eval' if model.kind == 'other' else 'sample'} {folder}")
             return
-        print(f"\nA sample:\n{text}\n", flush=True)
-    if hosts.is_primary():
-        print(f"For more: ginrail sample {folder} --prompt='The ' --max_tokens=500")
+        with explained("It fails a token at a time"):
+            text = printable(model.generate("", SAMPLE_TOKENS, Sampler(temperature=0.8)))
+    except UsageError as error:
+        say(f"This model can't be sampled: {error}")
+        return
+    print(f"\nA sample:\n{text}\n")
+    print(f"For more: ginrail sample {folder} --prompt='The ' --max_tokens=500")
+    with contextlib.suppress(OSError):
+        write_whole(as_path(trainer.output_dir) / "sample.txt", text.encode())

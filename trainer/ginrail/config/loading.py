@@ -17,6 +17,7 @@ from ginrail.config.usage import bindings_in_use
 from ginrail.config.values import expanded, with_checked_values, with_known_names
 from ginrail.errors import UsageError
 from ginrail.training import Trainer
+from ginrail.training.run_folder import RunFolder
 from ginrail.user_code import explained
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -89,11 +90,18 @@ class Config:
 def load(files: Files, flags: Sequence[str | Binding] = (), data: str | None = None) -> Config:
     names = [files] if isinstance(files, str | os.PathLike) else files
     try:
-        return _load(list(map(os.fspath, names)), flags, data)
+        return _load([os.fspath(name) for name in names], flags, data)
     except RecursionError:
         raise UsageError(
             f"{names[-1]}: Its macros or references nest too deeply. Flatten them."
         ) from None
+
+
+def trainer_in(run: Any, flags: Sequence[str] = (), data: str | None = None) -> Trainer:
+    """From the config in a run folder or an export."""
+    folder = RunFolder(run)
+    folder.require_run()
+    return load(folder.config, flags, data).trainer(output_dir=os.fspath(run))
 
 
 def _load(names: Sequence[str], flags: Sequence[str | Binding], data: str | None) -> Config:

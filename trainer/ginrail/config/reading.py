@@ -38,7 +38,7 @@ def read_files(names: Sequence[str]) -> list[Binding | Import]:
     def read(path: epath.Path, including: tuple[epath.Path, ...]) -> None:
         sizes.append(path.stat().length)
         _within(path, sum(sizes), MAX_BYTES, "bytes")
-        for statement in _parse(_text_of(path), lambda line: f"{path}:{line}"):
+        for statement in _parse(text_of(path), lambda line: f"{path}:{line}"):
             where = f"{path}:{statement.location.line_num}"
             if isinstance(statement, config_parser.IncludeStatement):
                 _within(where, len(including) + 1, MAX_DEPTH, "includes within includes")
@@ -139,7 +139,7 @@ def _locate(name: str, including: tuple[epath.Path, ...]) -> epath.Path:
     )
 
 
-def _text_of(path: epath.Path) -> str:
+def text_of(path: epath.Path) -> str:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES)

@@ -79,8 +79,9 @@ def custom_backward(layer: Layer, backward: Backward) -> Layer:
             return (output, state), (params, inputs, output)
 
         def pull_back(saved: Any, cotangents: Any) -> tuple[Any, ...]:
-            d_params, d_inputs = backward(*saved, cotangents[0])
-            return jax.tree.map(jnp.zeros_like, saved[0]) | d_params, None, None, tuple(d_inputs)
+            params, inputs, output = saved
+            d_params, d_inputs = backward(params, inputs, output, cotangents[0])
+            return jax.tree.map(jnp.zeros_like, params) | d_params, None, None, tuple(d_inputs)
 
         run: Any = jax.custom_vjp(plain)
         run.defvjp(forward, pull_back)

@@ -57,7 +57,7 @@ class Corpus:
         """From the bytes before `stop`."""
 
         def build(append: cache.Append) -> dict[str, Any]:
-            starts = np.arange(0, stop, max(_PIECE_BYTES, stop // (SAMPLE_BYTES // _PIECE_BYTES)))
+            starts = range(0, stop, max(_PIECE_BYTES, stop // (SAMPLE_BYTES // _PIECE_BYTES)))
             edges = [(self._edge(a), self._edge(min(a + _PIECE_BYTES, stop))) for a in starts]
             edges = edges if stop > SAMPLE_BYTES else [(0, self._edge(stop))]
             learnt = tokenizer.learn([self._text(*edge) for edge in edges])

@@ -78,8 +78,19 @@ def fitted(image: np.ndarray, size: Sequence[int] | None) -> np.ndarray:
         return image
     planes = np.moveaxis(image, -1, 0).astype(np.float32)
     shape, method = (size[1], size[0]), Image.Resampling.BILINEAR
-    resized = np.dstack([Image.fromarray(plane).resize(shape, method) for plane in planes])
+    resized = np.dstack([np.asarray(Image.fromarray(x).resize(shape, method)) for x in planes])
     return (resized if image.dtype.kind == "f" else resized.round()).astype(image.dtype)
+
+
+def contact_sheet(images: np.ndarray) -> Any:
+    """[count, height, width, channels] in 0..1 as one Pillow picture."""
+    from PIL import Image
+
+    columns = min(len(images), 2 * math.isqrt(len(images)))
+    filled = np.pad(images, [(0, -len(images) % columns), (0, 0), (0, 0), (0, 0)])
+    sheet = np.vstack([np.hstack(list(row)) for row in np.split(filled, len(filled) // columns)])
+    pixels = (255 * sheet.clip(0, 1)).round().astype(np.uint8)
+    return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
 
 
 def _resized(split: Labelled, size: Sequence[int] | None) -> Labelled:

@@ -125,7 +125,8 @@ class _Mixed(Indexed):
         batch = {name: np.zeros((count, *x.shape), x.dtype) for name, x in self._blanks.items()}
         for rows, examples in groups:
             for name, x in _arrays(examples).items():
-                batch[name][rows, *map(slice, x.shape[1:])] = x
+                place: Any = rows, *map(slice, x.shape[1:])
+                batch[name][place] = x
         target = batch.pop("target")
         return batch, target
 

@@ -46,7 +46,7 @@ class TextReader:
 
     def lines(self, file: epath.Path) -> Iterator[tuple[int, str]]:
         """Each line's number, and the line without its break."""
-        number, begun, length = 1, [], 0
+        number, begun, length = 1, list[str](), 0
         for chunk in self.chunks(file):
             *ended, rest = chunk.split("\n")
             for line in ended:

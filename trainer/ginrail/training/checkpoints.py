@@ -15,9 +15,9 @@ from etils import epath
 
 from ginrail.background import started
 from ginrail.core.frame import Arrays
-from ginrail.errors import Diverged, RunFailure, Stop, first_line
+from ginrail.errors import RunFailure, Stop, first_line
 from ginrail.training import hosts
-from ginrail.training.checksums import summarize
+from ginrail.training.checksums import summarize, table_of
 from ginrail.training.record import Record
 from ginrail.training.state import TrainState
 
@@ -46,7 +46,7 @@ class Saver:
         self.wait()
         arrays = {name: _plain(x) for name, x in state.by_name().items()}
         sealed = replace(
-            record, constants=state.variables.constants, arrays=_table(arrays)
+            record, constants=state.variables.constants, arrays=table_of(arrays)
         ).sealed()
         items = ocp.args.Composite(
             record=ocp.args.JsonSave(sealed), arrays=ocp.args.PyTreeSave(_with_elements(arrays))
@@ -126,16 +126,6 @@ def misfits(record: Record, wanted: Arrays) -> Iterator[str]:
             yield f"it has no '{name}'"
         elif (stored := f"{entry['dtype']}{list(entry['shape'])}") != needed:
             yield f"its '{name}' is {stored}, not {needed}"
-
-
-def _table(arrays: Arrays) -> dict[str, dict[str, Any]]:
-    table = {}
-    for name, (checksum, finite) in summarize(arrays).items():
-        if name.startswith("params/") and not finite:
-            raise Diverged(f"'{name}' has overflowed, so it wasn't saved. Lower the learning rate.")
-        x = arrays[name]
-        table[name] = {"shape": x.shape, "dtype": x.dtype.name, "checksum": int(checksum)}
-    return table
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from ginrail.core.frame import Arrays
 from ginrail.core.keys import stir
+from ginrail.errors import Diverged
 
 
 class Summary(NamedTuple):
@@ -17,6 +18,17 @@ class Summary(NamedTuple):
 def summarize(arrays: Arrays) -> dict[str, Summary]:
     # One call for each, since arrays of one shape then share a compilation.
     return jax.device_get({name: _summary(x) for name, x in sorted(arrays.items())})
+
+
+def table_of(arrays: Arrays) -> dict[str, dict[str, Any]]:
+    """What a record says of each array. It refuses weights that aren't finite."""
+    table = {}
+    for name, (checksum, finite) in summarize(arrays).items():
+        if name.startswith("params/") and not finite:
+            raise Diverged(f"'{name}' has overflowed, so it wasn't saved. Lower the learning rate.")
+        x = arrays[name]
+        table[name] = {"shape": x.shape, "dtype": x.dtype.name, "checksum": int(checksum)}
+    return table
 
 
 @jax.jit

@@ -20,10 +20,11 @@ Entries = Mapping[str, float]
 class Controls:
     def __init__(self, recipe: Recipe) -> None:
         self._schedules: Any = recipe.schedule
-        self._optimizer: Any = recipe.optimizer
+        optimizer: Any = recipe.optimizer
+        self._optimizer = optimizer
         self._renames = dict(recipe.nontrainable_param_map or {})
         self._is_factory = callable(self._optimizer)
-        self._arguments = inspect.signature(self._optimizer).parameters if self._is_factory else {}
+        self._arguments = inspect.signature(optimizer).parameters if self._is_factory else {}
         # With an evaluation in it, so that a schedule that reads one fails now if it ever will.
         history = [dict.fromkeys(["step", "loss", *recipe.metrics], 1.0)]
         self._names = set(self._merged(history, 1))

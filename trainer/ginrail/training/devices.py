@@ -1,7 +1,7 @@
 """How a step is spread over the devices: weights replicated with `pmap`, or sharded."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -48,8 +48,8 @@ class Layout(abc.ABC):
         """What `feed` makes of an array of the global batch, if one host has all devices."""
 
     @abc.abstractmethod
-    def per_device(self, function: PerDevice, differentiates: bool) -> PerDevice:
-        """Inside a step, runs `function` on every device and sums the gradients."""
+    def per_device(self, function: PerDevice, differentiated: Collection[str]) -> PerDevice:
+        """Inside a step, runs `function` on every device and sums these parameters' gradients."""
 
     def spread(self, batch: Any) -> Any:
         """This host's rows, as their part of global arrays."""
@@ -82,7 +82,7 @@ class Replicated(Layout):
         shape = self.mesh.size, x.shape[0] // self.mesh.size, *x.shape[1:]
         return jax.ShapeDtypeStruct(shape, x.dtype, sharding=self.by_rows)
 
-    def per_device(self, function: PerDevice, differentiates: bool) -> PerDevice:
+    def per_device(self, function: PerDevice, differentiated: Collection[str]) -> PerDevice:
         def summed(*arguments: Any) -> tuple[Arrays, Any]:
             gradients, rest = function(*arguments)
             return jax.lax.psum(gradients, AXIS), rest
@@ -124,7 +124,7 @@ class Sharded(Layout):
     def feed_shape(self, x: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.by_rows)
 
-    def per_device(self, function: PerDevice, differentiates: bool) -> PerDevice:
+    def per_device(self, function: PerDevice, differentiated: Collection[str]) -> PerDevice:
         def mapped(variables: Variables, shared: Any, batch: Batch) -> tuple[Arrays, Any]:
             specs = {path: self.sharding(x.shape).spec for path, x in variables.params.items()}
             axes = {path: self._axis(x.shape) for path, x in variables.params.items()}
@@ -141,7 +141,7 @@ class Sharded(Layout):
                 on_parts,
                 mesh=self.mesh,
                 in_specs=(specs, P(), P(), P(AXIS)),
-                out_specs=(specs if differentiates else {}, P()),
+                out_specs=({path: specs[path] for path in differentiated}, P()),
                 check_vma=False,  # as under pmap
             )(variables.params, replace(variables, params={}), shared, batch)
 

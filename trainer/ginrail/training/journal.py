@@ -8,11 +8,12 @@ from typing import Any
 from ginrail.training import hosts
 from ginrail.training.checkpoints import Saver
 from ginrail.training.console import Progress
+from ginrail.training.profiler import Profiler
 from ginrail.training.recipe import Recipe
 from ginrail.training.record import Record
 from ginrail.training.run_folder import RunFolder
 from ginrail.training.state import TrainState
-from ginrail.training.trackers import JsonLines, TensorBoard, Tracker
+from ginrail.training.trackers import Guarded, JsonLines, TensorBoard
 
 SYNC_SECONDS = 30
 
@@ -20,13 +21,22 @@ SYNC_SECONDS = 30
 class Journal:
     """Logs come from one host, and checkpoints from all."""
 
-    def __init__(self, recipe: Recipe, folder: RunFolder, record: Record, unit: str) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        folder: RunFolder,
+        record: Record,
+        unit: str,
+        profile: tuple[int, int] | None,
+    ) -> None:
         self._recipe, self._folder, self._record = recipe, folder, record
         self._saver = Saver(folder.checkpoints, recipe.keep_checkpoints, recipe.checkpoint_timeout)
-        self._trackers: list[Tracker] = []
+        self.profiler = Profiler(folder, profile)
+        self._trackers: list[JsonLines | TensorBoard | Guarded] = []
         if hosts.is_primary():
             with folder.writing():
                 self._trackers = [JsonLines(folder, record), TensorBoard(folder, record)]
+            self._trackers += [Guarded(own, folder, record) for own in recipe.trackers]
         self._progress = Progress(record.step, recipe.steps, unit)
         self._saved_step = record.step
         self._saved_at = self._synced_at = time.monotonic()
@@ -77,6 +87,7 @@ class Journal:
             if wait:
                 stack.callback(self._saver.wait)
             with self._folder.writing():
+                self.profiler.close()
                 for tracker in self._trackers:
                     tracker.close()
             self._sync()

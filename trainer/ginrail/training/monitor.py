@@ -38,6 +38,7 @@ class Monitor:
             "skipped_updates": self._record.skipped,
             "steps_per_second": self._steps / seconds,
             f"{self._unit}_per_second": self._targets / seconds,
+            "input_wait": self._waited / seconds,
         }
         self._restart()
         return row
@@ -50,8 +51,14 @@ class Monitor:
         yield
         self._since += time.perf_counter() - start
 
+    @contextlib.contextmanager
+    def waiting_for_input(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._waited += time.perf_counter() - start
+
     def _restart(self) -> None:
-        self._since, self._steps, self._targets = time.perf_counter(), 0, 0.0
+        self._since, self._steps, self._targets, self._waited = time.perf_counter(), 0, 0.0, 0.0
 
     def _read(self, leaving: int) -> None:
         while len(self._unread) > leaving:

@@ -49,10 +49,10 @@ class Program:
         self.controls.check_reach(state.variables.state)
         return state.placed_shapes(self.layout)
 
-    def initialize(self, shapes: TrainState, batch: Batch) -> TrainState:
+    def initialize(self, shapes: TrainState, batch: Batch, given: Variables | None) -> TrainState:
         """Each device creates only its own part."""
         initialize = jax.jit(self._steps.initialize, out_shardings=shapes.shardings(self.layout))
-        return initialize(self._moment(0), self.layout.spread(batch))
+        return initialize(self._moment(0), self.layout.spread(batch), given)
 
     def update(
         self,

@@ -14,7 +14,7 @@ from ginrail.data.sources import Data
 from ginrail.errors import UsageError
 from ginrail.optim import Adam
 from ginrail.optim.schedules import Schedule
-from ginrail.ranges import Count, Natural, Positive, check_fields
+from ginrail.ranges import Count, DataPath, Natural, Positive, Rate, check_fields
 from ginrail.training.metrics import Metric, cross_entropy
 
 
@@ -24,6 +24,17 @@ class Transformation(Protocol):
 
     init: Callable[..., Any]
     update: Callable[..., Any]
+
+
+@runtime_checkable
+class Tracker(Protocol):
+    """Where rows of metrics go. It may also have `start(folder, step)` and `close()`."""
+
+    def write(self, row: Mapping[str, Any]) -> None:
+        """Takes a flat row with 'step' and 'split'."""
+
+
+Checkpoint = Literal["latest", "best"] | Count
 
 
 @dataclass(eq=False)
@@ -43,6 +54,11 @@ class Recipe:
     batch_size: Count = 32
     seed: Annotated[Natural, Lt(2**32)] = 0
     precision: Literal["float32", "bfloat16"] = "float32"
+    init_from: DataPath | None = None
+    init_checkpoint: Checkpoint = "latest"
+    init_skip: str | Sequence[str] = ()
+    frozen: str | Sequence[str] = ()
+    ema_decay: Rate | None = None
 
     # How it is computed.
     steps: Count = 1000
@@ -53,6 +69,7 @@ class Recipe:
 
     # What is reported and kept.
     metrics: Mapping[str, Metric] = field(default_factory=dict)
+    trackers: Sequence[Tracker] = field(default=(), repr=False)
     log_every: Count = 10
     eval_every: Count = 500
     eval_examples: Count | None = None
@@ -69,6 +86,9 @@ class Recipe:
         self.optimizer = _configured(self.optimizer)
         schedules = self.schedule if isinstance(self.schedule, Sequence) else [self.schedule]
         self.schedule = [_built(schedule) for schedule in schedules if schedule is not None]
+        self.trackers = [_built(tracker) for tracker in self.trackers]
+        if not all(isinstance(tracker, Tracker) for tracker in self.trackers):
+            raise UsageError("Trainer.trackers must each have a method write(row). Add it.")
         if not isinstance(self.data, Data):
             raise UsageError(
                 f"Trainer.data is a {type(self.data).__name__}. Describe the data with Text, "

@@ -32,6 +32,8 @@ class Record:
     settings: dict[str, str] = field(default_factory=dict)
     fingerprint: str = ""
     constants: dict[str, Any] = field(default_factory=dict)
+    # The shape and dtype of each of the model's inputs, for one example.
+    inputs: list[dict[str, Any]] = field(default_factory=list)
     # For each name: its shape, dtype and checksum.
     arrays: dict[str, dict[str, Any]] = field(default_factory=dict)
 
@@ -60,11 +62,11 @@ class Record:
         return cls(position=Position(*contents.pop("position")), **contents)
 
 
-def require_known_format(version: int, where: Any) -> None:
-    if version > FORMAT_VERSION:
+def require_known_format(version: int, where: Any, newest: int = FORMAT_VERSION) -> None:
+    if version > newest:
         raise UsageError(
             f"{where} has format version {version}, and this ginrail reads up to version "
-            f"{FORMAT_VERSION}. Upgrade ginrail to open it."
+            f"{newest}. Upgrade ginrail to open it."
         )
 
 

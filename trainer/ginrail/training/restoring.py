@@ -25,11 +25,20 @@ SET_ASIDE = "set_aside"
 Wanted = Callable[[Record], TrainState]
 
 
-def restore(directory: epath.Path, wanted: Wanted, tidy: bool) -> tuple[TrainState, Record] | None:
+def restore(
+    directory: epath.Path, wanted: Wanted, tidy: bool, step: int | None = None
+) -> tuple[TrainState, Record] | None:
     """None if nothing was ever saved. With `tidy`, what isn't sound is moved out of the way."""
     paths = sorted(directory.iterdir()) if directory.exists() else []
     paths = [path for path in paths if path.name[:1].isdecimal()]
     finished = [path for path in paths if checkpoints.is_finished(path)]
+    if step is not None and finished:
+        steps = sorted(int(path.name) for path in finished)
+        finished = [path for path in finished if int(path.name) == step]
+        if not finished:
+            raise UsageError(
+                f"{directory} has no step {step}. It has {', '.join(map(str, steps))}."
+            )
     faults, found = {}, None
     for path in sorted(finished, key=lambda path: -int(path.name)):
         try:
@@ -38,6 +47,8 @@ def restore(directory: epath.Path, wanted: Wanted, tidy: bool) -> tuple[TrainSta
             break
         except Damaged as damage:
             faults[path] = f"is damaged: {damage}"
+    if not tidy and hosts.is_alone() and not all(path.exists() for path in faults):
+        return restore(directory, wanted, tidy, step)  # The run has replaced it meanwhile.
     if finished and not found:
         raise RunFailure(
             f"No checkpoint in {directory} is sound, and all were left as they are.\n"
@@ -67,7 +78,8 @@ def stored_shapes(record: Record) -> TrainState:
             if name.startswith(prefix)
         }
 
-    return TrainState(Variables(under("params/"), under("state/"), _constants(record)))
+    variables = Variables(under("params/"), under("state/"), constants_of(record))
+    return TrainState(variables, average=under("average/") or None)
 
 
 def _read(path: epath.Path, record: Record, shapes: TrainState) -> TrainState:
@@ -90,12 +102,12 @@ def _read(path: epath.Path, record: Record, shapes: TrainState) -> TrainState:
     everywhere = {name: x.sharding for name, x in shapes.by_name().items() if name in added}
     arrays = checkpoints.read_arrays(path, record, wanted) | jax.device_put(added, everywhere)
     state = shapes.filled(arrays)
-    constants = variables.constants | _constants(record) | defaults
+    constants = variables.constants | constants_of(record) | defaults
     constants = {key: constants[key] for key in variables.constants}
     return state._replace(variables=replace(state.variables, constants=constants))
 
 
-def _constants(record: Record) -> dict[str, Any]:
+def constants_of(record: Record) -> dict[str, Any]:
     return {key: frozen(value) for key, value in record.constants.items()}
 
 

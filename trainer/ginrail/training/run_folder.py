@@ -20,6 +20,9 @@ from ginrail.training import hosts
 from ginrail.training.lock import Lock
 from ginrail.training.record import FORMAT_VERSION, require_known_format
 
+# The file that makes a folder an export, which has a run's config and tokenizer too.
+EXPORT = "export.json"
+
 _LIBRARIES = ["ginrail", "jax", "jaxlib", "numpy", "optax", "orbax-checkpoint", "gin-config"]
 
 
@@ -32,6 +35,14 @@ class RunFolder:
         self.logs = Path(self.path)
         self._lock = Lock(self.path)
         self._uploaded: dict[Path, int] = {}
+
+    @property
+    def is_export(self) -> bool:
+        return (self.path / EXPORT).exists()
+
+    def require_run(self) -> None:
+        if not (self.is_export or self.description()) or not self.config.exists():
+            raise UsageError(f"{self.path} is not a run folder. Name the --output_dir of `train`.")
 
     def description(self) -> dict[str, Any]:
         """The contents of run.json, or nothing in a new folder."""
@@ -65,9 +76,20 @@ class RunFolder:
     def kept(self) -> Kept:
         """What the run learnt from its data. Until it has a checkpoint, nothing depends on that."""
         folder = self.path / "tokenizer"
-        if not folder.exists() or not any(p.name.isdecimal() for p in self.checkpoints.glob("*")):
+        if not folder.exists() or not self.has_weights():
             return {}
-        return {file.name: file.read_bytes() for file in folder.iterdir()}
+        return {f.name: f.read_bytes() for f in folder.iterdir() if not f.name.startswith(".")}
+
+    def has_weights(self) -> bool:
+        return self.is_export or any(p.name.isdecimal() for p in self.checkpoints.glob("*"))
+
+    def write_config(self, config: str, kept: Kept) -> None:
+        if self.config.exists() and self.config.read_bytes() != config.encode():
+            self.keep_earlier(self.config.name)
+        write_whole(self.config, config.encode())
+        for name, content in kept.items():
+            (self.path / "tokenizer").mkdir(exist_ok=True)
+            write_whole(self.path / "tokenizer" / name, content)
 
     def describe(self, config: str, step: int, fingerprint: str, kept: Kept) -> None:
         """Notes a start from `step` in run.json, and the config with which it goes on."""
@@ -82,12 +104,7 @@ class RunFolder:
         description = {"format_version": FORMAT_VERSION, **start, "starts": starts}
         with self.writing():
             write_whole(self.path / "run.json", json.dumps(description, indent=2).encode() + b"\n")
-            if self.config.exists() and self.config.read_bytes() != config.encode():
-                self.keep_earlier(self.config.name)
-            write_whole(self.config, config.encode())
-            for name, content in kept.items():
-                (self.path / "tokenizer").mkdir(exist_ok=True)
-                write_whole(self.path / "tokenizer" / name, content)
+            self.write_config(config, kept)
 
     def keep_earlier(self, name: str) -> Any:
         """Copies a file that is about to be replaced."""
@@ -100,7 +117,8 @@ class RunFolder:
         """Makes the logs durable, as they must be before a checkpoint of their steps is."""
         self._lock.check()
         with self.writing():
-            for file in [self.logs / "metrics.jsonl", *self.logs.glob("tensorboard/*")]:
+            traces = [file for file in self.logs.glob("profile/**/*") if file.is_file()]
+            for file in [self.logs / "metrics.jsonl", *self.logs.glob("tensorboard/*"), *traces]:
                 size = file.stat().st_size
                 if self._uploaded.get(file) == size:
                     continue
@@ -124,6 +142,10 @@ class RunFolder:
     def _claim(self, stack: contextlib.ExitStack) -> None:
         try:
             self.description()
+            if self.is_export:
+                raise UsageError(
+                    f"{self.path} is an export. To train on from it, name it in Trainer.init_from."
+                )
             if is_remote(self.path):
                 self.logs = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             else:

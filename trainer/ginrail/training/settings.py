@@ -21,11 +21,12 @@ def settings_of(recipe: Recipe) -> dict[str, str]:
     """Such as {'Trainer.steps': '100', 'Trainer.model': '@MLP()', 'MLP.widths': '[64]'}."""
     table = _Table()
     table.add_fields("Trainer", recipe)
+    trackers = {type(tracker).__name__ for tracker in recipe.trackers}
     # Bindings of functions and plain classes show only in gin.
     for selector in re.findall(r"^# Parameters for (.*):$", gin.config_str(), re.MULTILINE):
         with contextlib.suppress(ValueError):
             configurable = gin.get_configurable(selector)
-            if not dataclasses.is_dataclass(configurable):
+            if not dataclasses.is_dataclass(configurable) and configurable.__name__ not in trackers:
                 defaults = _defaults(configurable)
                 for name, value in gin.get_bindings(selector).items():
                     table.add(f"{selector}.{name}", value, defaults.get(name, _NO_DEFAULT))
@@ -47,7 +48,7 @@ class _Table:
     def add_fields(self, name: str, instance: Any) -> None:
         for field in dataclasses.fields(instance):
             default = _NO_DEFAULT if field.default is dataclasses.MISSING else field.default
-            # A field that is too big to show is data, which has its fingerprint.
+            # The others are data, which has its fingerprint, and trackers.
             if field.repr:
                 self.add(f"{name}.{field.name}", getattr(instance, field.name), default)
 

@@ -7,13 +7,12 @@ import gin
 import jax
 import numpy as np
 
-from ginrail.errors import UsageError
 from ginrail.training import changes, console, hosts
 from ginrail.training.program import Program
 from ginrail.training.recipe import Recipe
 from ginrail.training.record import Record
 from ginrail.training.rehearsal import Rehearsal
-from ginrail.training.restoring import restore, stored_shapes
+from ginrail.training.restoring import restore
 from ginrail.training.run_folder import RunFolder, devices_at_hand
 from ginrail.training.settings import settings_of
 from ginrail.training.state import TrainState
@@ -23,18 +22,18 @@ class Start:
     """Making one checks that the hosts agree."""
 
     def __init__(self, recipe: Recipe, program: Program, rehearsal: Rehearsal) -> None:
-        self._recipe, self._program, self._splits = recipe, program, rehearsal.splits
-        self._batch, self._shapes = rehearsal.batch, rehearsal.shapes
+        self._recipe, self._program, self.splits = recipe, program, rehearsal.splits
+        self._batch, self._shapes, self._gift = rehearsal.batch, rehearsal.shapes, rehearsal.gift
         self._settings = settings_of(recipe)
         self._changes: list[str] = []
         portable = {
             k: v for k, v in self._settings.items() if not k.endswith(("path", "_dir", "folders"))
         }
         hosts.require_alike("config", json.dumps(portable, sort_keys=True))
-        hosts.require_alike("data", self._splits.fingerprint)
+        hosts.require_alike("data", self.splits.fingerprint)
 
     def in_folder(self, folder: RunFolder, accept_changes: bool) -> tuple[TrainState, Record]:
-        recipe, fingerprint = self._recipe, self._splits.fingerprint
+        recipe, fingerprint = self._recipe, self.splits.fingerprint
 
         def reviewed(stored: Record) -> TrainState:
             self._changes = changes.review(stored, self._settings, fingerprint, accept_changes)
@@ -48,17 +47,23 @@ class Start:
             )
             return state, record
         devices = devices_at_hand()
-        console.say(console.summary(recipe, self._shapes, self._splits.description, devices))
+        console.say(console.summary(recipe, self._shapes, self.splits.description, devices))
         if state is None:
-            state = self._program.initialize(self._shapes, self._batch)
+            given, account = self._gift or (None, "")
+            state, self._gift = self._program.initialize(self._shapes, self._batch, given), None
+            if account:
+                console.say(account)
         else:
             if accept_changes and self._changes:
                 state = self._with_default_controls(state)
             self._announce(record, folder)
         with hosts.together():
             if hosts.is_primary():
-                folder.describe(config_text(), record.step, fingerprint, self._splits.kept)
-        return state, replace(record, settings=self._settings, fingerprint=fingerprint)
+                folder.describe(config_text(), record.step, fingerprint, self.splits.kept)
+        inputs = [{"shape": x.shape[1:], "dtype": x.dtype.name} for x in self._batch.inputs]
+        return state, replace(
+            record, settings=self._settings, fingerprint=fingerprint, inputs=inputs
+        )
 
     def _with_default_controls(self, state: TrainState) -> TrainState:
         """The config may have changed a rate, or dropped the schedule that set it."""
@@ -79,17 +84,6 @@ class Start:
             f"Resuming from step {record.step}, with its optimizer state and place in the data."
             + "".join(f"\n  {line}" for line in lines)
         )
-
-
-def weights_in(folder: RunFolder, program: Program) -> tuple[TrainState, Record]:
-    """From the latest sound checkpoint. It changes nothing, so the run may still be training."""
-    folder.description()
-    found = restore(
-        folder.checkpoints, lambda r: stored_shapes(r).placed_shapes(program.layout), tidy=False
-    )
-    if found is None:
-        raise UsageError(f"{folder.path} has no checkpoint yet. Train there first.")
-    return found
 
 
 def config_text() -> str:

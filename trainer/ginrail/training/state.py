@@ -14,13 +14,19 @@ from ginrail.training.devices import Layout
 class TrainState(NamedTuple):
     variables: Variables
     optimizer: Any = None
+    # A moving average of the parameters that are trained, if one is kept.
+    average: Arrays | None = None
+
+    def averaged(self) -> Variables:
+        """What is evaluated and exported."""
+        return replace(self.variables, params=self.variables.params | (self.average or {}))
 
     def shardings(self, layout: Layout) -> "TrainState":
-        params, optimizer = jax.tree.map(
-            lambda x: layout.sharding(x.shape), (self.variables.params, self.optimizer)
+        params, *others = jax.tree.map(
+            lambda x: layout.sharding(x.shape), (self.variables.params, *self[1:])
         )
         state = dict.fromkeys(self.variables.state, layout.everywhere)
-        return TrainState(replace(self.variables, params=params, state=state), optimizer)
+        return TrainState(replace(self.variables, params=params, state=state), *others)
 
     def placed_shapes(self, layout: Layout) -> "TrainState":
         def placed(x: Any, sharding: Any) -> jax.ShapeDtypeStruct:

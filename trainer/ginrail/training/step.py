@@ -1,5 +1,6 @@
 """The pure functions of a run: the first state, one update, and one batch of evaluation."""
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,9 +12,11 @@ from ginrail.core import Variables, transform
 from ginrail.core.frame import Arrays
 from ginrail.core.shards import regathering
 from ginrail.data.batches import Batch
+from ginrail.errors import UsageError
 from ginrail.training.controls import Controls
 from ginrail.training.devices import AXIS, Layout
 from ginrail.training.metrics import Scored, Total
+from ginrail.training.patterns import matching
 from ginrail.training.recipe import Recipe
 from ginrail.training.state import TrainState
 
@@ -38,10 +41,18 @@ class Report(NamedTuple):
     finite: Any
 
 
-def watched(variables: Variables) -> list[str]:
+def trained(recipe: Recipe, params: Arrays) -> Arrays:
+    """Those that aren't frozen."""
+    frozen = matching("Trainer.frozen", recipe.frozen, params)
+    if params and frozen == set(params):
+        raise UsageError("Trainer.frozen covers every parameter. Leave some to train.")
+    return {path: x for path, x in params.items() if path not in frozen}
+
+
+def watched(recipe: Recipe, variables: Variables) -> list[str]:
     return [
         "the loss",
-        *(f"the gradient of '{path}'" for path in sorted(variables.params)),
+        *(f"the gradient of '{path}'" for path in sorted(trained(recipe, variables.params))),
         *(f"the state '{path}'" for path in sorted(variables.state)),
         "the gradient's norm",
     ]
@@ -55,14 +66,22 @@ class Steps:
         metrics = {"loss": recipe.loss, **recipe.metrics}
         self._metrics = transform(Scored(model, metrics, chunk_size), dtype)
 
-    def initialize(self, moment: Moment, batch: Batch) -> TrainState:
+    def initialize(
+        self, moment: Moment, batch: Batch, given: Variables | None = None
+    ) -> TrainState:
+        """What is `given` takes the place of new variables."""
         # With the metrics, so that a mistake in one shows now. XLA drops what isn't needed.
         variables = self._metrics.init(moment.key(), batch)
-        optimizer = self._controls.optimizer(moment.hyperparameters)
-        return TrainState(variables, optimizer.init(variables.params))
+        if given is not None:
+            params, state = variables.params | given.params, variables.state | given.state
+            variables = replace(variables, params=params, state=state)
+        params = trained(self._recipe, variables.params)
+        optimizer = self._controls.optimizer(moment.hyperparameters).init(params)
+        return TrainState(variables, optimizer, None if self._recipe.ema_decay is None else params)
 
     def update(self, old: TrainState, moment: Moment, batch: Batch) -> tuple[TrainState, Report]:
-        gradients, ((loss, weight), model_state) = self._layout.per_device(self._gradients, True)(
+        params = trained(self._recipe, old.variables.params)
+        gradients, ((loss, weight), model_state) = self._layout.per_device(self._gradients, params)(
             old.variables, moment, batch
         )
         loss, gradients = jax.tree.map(
@@ -73,10 +92,11 @@ class Steps:
         if (limit := self._recipe.clip_norm) is not None:
             gradients = jax.tree.map(lambda g: g * (limit / jnp.maximum(norm, limit)), gradients)
 
-        optimizer, params = self._controls.optimizer(moment.hyperparameters), old.variables.params
+        optimizer = self._controls.optimizer(moment.hyperparameters)
         updates, optimizer_state = optimizer.update(gradients, old.optimizer, params)
         params = optax.apply_updates(params, updates)
-        new = TrainState(replace(old.variables, params=params, state=model_state), optimizer_state)
+        variables = replace(old.variables, params=old.variables.params | params, state=model_state)
+        new = TrainState(variables, optimizer_state, self._average(old, params, moment))
 
         states = jax.tree.leaves(jax.tree.map(_stayed_finite, model_state, old.variables.state))
         finite = jnp.stack([*map(jnp.isfinite, [loss, *squares]), *states, jnp.isfinite(norm)])
@@ -84,14 +104,22 @@ class Steps:
         return kept, Report(loss, weight, norm, finite)
 
     def evaluate(self, variables: Variables, moment: Moment, batch: Batch) -> dict[str, Total]:
-        return self._layout.per_device(self._totals, False)(variables, moment, batch)[1]
+        return self._layout.per_device(self._totals, ())(variables, moment, batch)[1]
+
+    def _average(self, old: TrainState, params: Arrays, moment: Moment) -> Arrays | None:
+        if (decay := self._recipe.ema_decay) is None:
+            return None
+        # As Adam corrects its moments, so that the initial weights don't linger.
+        rate = (1 - decay) / -jnp.expm1(moment.step * math.log(max(decay, 1e-30)))
+        return optax.incremental_update(params, old.average, rate)
 
     def _gradients(self, variables: Variables, moment: Moment, batch: Batch) -> tuple[Arrays, Any]:
         """Of the loss summed over this device's examples."""
+        params = trained(self._recipe, variables.params)
 
         def loss(params: Arrays, state: Arrays, first: jax.Array, batch: Batch) -> tuple[Any, Any]:
             totals, new = self._loss.apply(
-                replace(variables, params=params, state=state),
+                replace(variables, params=variables.params | params, state=state),
                 moment.key(),
                 batch,
                 mode="train",
@@ -102,10 +130,10 @@ class Steps:
 
         def microbatch(state: Arrays, first: jax.Array, batch: Batch) -> tuple[Any, Arrays]:
             gradient = jax.grad(regathering(loss) if self._recipe.sharded else loss, has_aux=True)
-            gradients, (total, state) = gradient(variables.params, state, first, batch)
+            gradients, (total, state) = gradient(params, state, first, batch)
             return (gradients, total), state
 
-        zeros = jax.tree.map(jnp.zeros_like, (variables.params, (jnp.float32(0),) * 2))
+        zeros = jax.tree.map(jnp.zeros_like, (params, (jnp.float32(0),) * 2))
         (gradients, total), state = self._accumulate(microbatch, zeros, variables, moment, batch)
         learnt = {
             path: jax.lax.pmean(x, AXIS)

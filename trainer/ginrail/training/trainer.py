@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import gin
 import jax
@@ -17,18 +17,22 @@ from ginrail.data.mixture import leading
 from ginrail.data.sources import Data, Source, Splits
 from ginrail.data.tokenizers import Vocabulary, vocabulary_for
 from ginrail.errors import Diverged, Interrupted, UsageError
-from ginrail.training import hosts, starting
+from ginrail.ranges import checked
+from ginrail.training import hosts
 from ginrail.training.console import say
 from ginrail.training.journal import Journal
 from ginrail.training.monitor import Monitor
+from ginrail.training.outline import Outline
 from ginrail.training.program import Program
-from ginrail.training.recipe import Recipe
+from ginrail.training.recipe import Checkpoint, Recipe
 from ginrail.training.record import Record, Row
-from ginrail.training.rehearsal import Rehearsal, loaded, require_fit
+from ginrail.training.rehearsal import Rehearsal, loaded
 from ginrail.training.run_folder import RunFolder
 from ginrail.training.signals import stop_requests
+from ginrail.training.starting import Start
 from ginrail.training.state import TrainState
 from ginrail.training.step import watched
+from ginrail.training.stored import weights_in
 from ginrail.user_code import explained
 
 
@@ -51,8 +55,9 @@ class Trainer(Recipe):
 
     @property
     def variables(self) -> Variables:
-        """The weights as last trained, or else from the folder's latest checkpoint."""
-        return self._restored().variables
+        """As last trained or restored, and averaged if there is an `ema_decay`."""
+        state = self._restored()
+        return state.variables if self.ema_decay is None else state.averaged()
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -77,25 +82,32 @@ class Trainer(Recipe):
     def rehearse(self) -> Rehearsal:
         """Loads the data and traces the model in both modes. Nothing is compiled or written."""
         if self._rehearsed is None:
-            self._rehearsed = Rehearsal.of(self, self._program, RunFolder(self.output_dir).kept())
+            self._rehearsed = Rehearsal.of(self, self._program)
             with explained("The model can't be evaluated"):
                 self._program.trace_evaluation(self._rehearsed.shapes, self._rehearsed.batch)
         return self._rehearsed
 
-    def train(self, accept_changes: bool = False) -> Row:
+    def restore(self, checkpoint: Checkpoint = "latest") -> None:
+        """Reads the weights of 'latest', 'best' or a step, for `variables` and `evaluate`."""
+        checkpoint = checked("The checkpoint", checkpoint, Checkpoint)
+        folder = RunFolder(self.output_dir)
+        self._state, self._record = weights_in(folder, self._program.layout, checkpoint)
+
+    def train(self, accept_changes: bool = False, profile: tuple[int, int] | None = None) -> Row:
         """Trains up to `steps`, and returns the last evaluation.
 
         `accept_changes` lets it resume with a config or data that change what is learnt.
+        `profile` names the first and the last step of a trace.
         """
         folder = RunFolder(self.output_dir)
         with stop_requests() as stop:
-            rehearsal = self._rehearsed or Rehearsal.of(self, self._program, folder.kept())
-            self._rehearsed, splits = None, rehearsal.splits
-            start = starting.Start(self, self._program, rehearsal)
+            start = Start(self, self._program, self._rehearsed or Rehearsal.of(self, self._program))
+            self._rehearsed, splits = None, start.splits
             with folder.claimed():
                 self._state, self._record = start.in_folder(folder, accept_changes)
                 if self.step < self.steps or (splits.eval and not self._record.is_evaluated):
-                    with Journal(self, folder, self._record, splits.unit).opened() as journal:
+                    journal = Journal(self, folder, self._record, splits.unit, profile)
+                    with journal.opened():
                         finished = self._run(splits, journal, stop.is_set)
                     if not finished:
                         raise Interrupted(
@@ -120,15 +132,16 @@ class Trainer(Recipe):
             raise UsageError("The data has no held-out split to evaluate. Give it one.")
         with self._held_out(source, splits, limit=None) as batches:
             first = next(batches)
-            with explained("The model can't take this data"):
-                require_fit(self, splits, first)
+            outline = Outline.of(self, first.inputs)
+            outline.require_weights(variables)
+            outline.require_range(splits, first)
             metrics = self._program.evaluate(variables, itertools.chain([first], batches))
         return {"step": self.step, **metrics}
 
     def _run(self, splits: Splits, journal: Journal, stop_requested: Callable[[], bool]) -> bool:
         """Returns whether it got to the end."""
         record, program = self._record, self._program
-        monitor = Monitor(record, watched(self.variables), self.max_skipped, splits.unit)
+        monitor = Monitor(record, watched(self, self.variables), self.max_skipped, splits.unit)
 
         def poll() -> Callable[[], list[bool]]:
             return hosts.poll(program.layout, lambda: [stop_requested(), journal.is_overdue()])
@@ -151,7 +164,9 @@ class Trainer(Recipe):
                 if stop or record.step >= self.steps:
                     return not stop
 
-                batch, record.position = next(batches)
+                journal.profiler.before(record.step + 1, monitor.paused)
+                with monitor.waiting_for_input():
+                    batch, record.position = next(batches)
                 wishes = poll()
                 self._update(batch, monitor)
                 stop, save = wishes()
@@ -200,7 +215,5 @@ class Trainer(Recipe):
 
     def _restored(self) -> TrainState:
         if self._state is None:
-            self._state, self._record = starting.weights_in(
-                RunFolder(self.output_dir), self._program
-            )
-        return self._state
+            self.restore()
+        return cast(TrainState, self._state)

@@ -1,0 +1,193 @@
+"""Whole sweeps of a small model, in real processes."""
+
+import csv
+import json
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from drills.processes import Process, losses, rows, saved_steps, train
+from support import samples
+from support.sandbox import with_no_route_out
+from support.servers import ask, start_postgres, start_slurm, until
+
+RATE = "MultifactorSchedule.constant"
+MODULE = """
+import os, time
+import gin
+
+@gin.configurable
+def trouble(history, step, kind=None):
+    while step == 12 and os.path.exists("hold"):
+        open(f"held-{os.getpid()}", "w").close()
+        time.sleep(0.1)
+    time.sleep(0.05 * (kind == "slow"))
+    if step == 3 and kind in ("crash", "memory", "kill"):
+        os.kill(os.getpid(), 9) if kind == "kill" else bytearray(2**60 if kind == "memory" else -1)
+    return {}
+"""
+CONFIG = """
+import mine
+include 'mlp_mnist.gin'
+Images.path = 'a.npz'
+MLP.widths = [16]
+STEPS = 20
+MultifactorSchedule.warmup_steps = 1
+Trainer.schedule = [@MultifactorSchedule(), @trouble]
+Trainer.log_every = 1
+Trainer.eval_every = 5
+Trainer.checkpoint_every = 5
+"""
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    home, (x, _) = tmp_path_factory.mktemp("s"), samples.images(400)
+    monkeypatch.chdir(home)
+    np.savez("a.npz", x=x, y=x[:, 0, 0] // 128)
+    Path("mine.py").write_text(MODULE)
+    Path("my.gin").write_text(CONFIG)
+    return home
+
+
+def sweep(text, *flags, folder="out", **options):
+    if text:
+        Path("s.yaml").write_text(text)
+    flags = "--config=my.gin", "--sweep=s.yaml", f"--output_dir={folder}", *flags
+    return Process("sweep", *flags, **options)
+
+
+def table(folder="out"):
+    with Path(folder, "results.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def held():
+    """The trials that are alive and wait at step 12."""
+    states = [ask("ps", "-o", "stat=", file.name[5:]) for file in Path().glob("held-*")]
+    return [state for state in states if state and "Z" not in state]
+
+
+def test_a_grid_compiles_once_and_its_best_config_trains_as_it_is(home):
+    cache = {
+        "JAX_COMPILATION_CACHE_DIR": home / "cache",
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,
+    }
+    sweep(f"{RATE}: [1e-5, 1e-2]\nseeds: [1, 2]", "--trials=1", env=cache).ends(0)
+    programs = sorted((home / "cache").iterdir())
+    result = json.loads(sweep(None, "--workers=2", "--json", env=cache).ends(0).stdout)
+    assert sorted((home / "cache").iterdir()) == programs and len(programs) > 2
+    values = [float(row["value"]) for row in table()]
+    assert values == [losses(home / "out" / row["folder"], "eval")[-1][1] for row in table()]
+    assert len(set(values)) == 4 and result["loss"] == pytest.approx(np.mean(values[2:]))
+    assert json.loads(train("best", "--config=out/best.gin").ends(0).stdout)[
+        "loss"
+    ] == pytest.approx(values[2])
+    assert "1e-05 | 0.01 -> 0.1" in sweep(f"{RATE}: [0.1]\nseeds: [1, 2]").ends(2).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
+def test_a_stopped_sweep_leaves_no_orphan_and_goes_on_from_its_checkpoints(home, how):
+    sweep(f"{RATE}: [1e-3, 3e-3, 1e-2, 3e-2]", "--trials=1").ends(0)
+    finished = (home / "out/trials/000/run.json").read_text()
+    (home / "hold").touch()
+    process = sweep(None, "--workers=2")
+    process.wait_until(
+        lambda: (
+            len(held()) == 2 and all(10 in saved_steps(home / f"out/trials/00{n}") for n in (1, 2))
+        )
+    )
+    assert "is in use" in sweep(None).ends(2).stderr
+    process.popen.send_signal(how)
+    if how == signal.SIGKILL:
+        until(lambda: not held(), held, 10)
+    (home / "hold").unlink()
+    process.ends(75, -9)
+    sweep(None, "--workers=2").ends(0)
+    assert [(row[RATE], row["state"]) for row in table()] == [
+        (rate, "complete") for rate in ("0.001", "0.003", "0.01", "0.03")
+    ]
+    assert (home / "out/trials/000/run.json").read_text() == finished
+    assert "Resuming from step" in (home / "out/trials/001/output.log").read_text()
+    train("whole", "--config=my.gin", f"--gin.{RATE}=3e-3").ends(0)
+    assert losses(home / "out/trials/001") == losses(home / "whole")
+
+
+@pytest.mark.slow
+def test_a_failure_is_recorded_with_its_cause_and_all_failing_is_an_error():
+    text = "together:\n  trouble.kind: [crash, memory, kill, null, null]\n"
+    text += f"  {RATE}: [0, 0, 0, 1e30, 0]"
+    assert "No setting ran" in sweep(text, "--workers=2", "--trials=4").ends(1).stderr
+    sweep(None).ends(0)
+    causes = ["ValueError: negative count", "out of memory", "killed by SIGKILL", "diverged"]
+    assert [row["state"] for row in table()] == ["failed"] * 4 + ["complete"]
+    assert all(row["cause"].startswith(x) for row, x in zip(table(), causes, strict=False)), table()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", ["{rule: median, startup_trials: 1}", "successive_halving"])
+def test_a_poor_trial_is_stopped_early(home, rule):
+    text = f"{RATE}: [1e-2, 1e-7]\ntrouble.kind: slow\nearly_stopping: {rule}"
+    sweep(text, "--gin.STEPS=200").ends(0)
+    assert [row["state"] for row in table()] == ["complete", "pruned"]
+    assert rows(home / "out/trials/001")[-1]["step"] == int(table()[1]["steps"]) < 200
+
+
+@pytest.mark.slow
+@with_no_route_out
+def test_two_sweeps_share_a_study_in_postgres_and_one_outlives_the_other(home):
+    url = "--storage=postgresql://ginrail:s3cr%40t@127.0.0.1/postgres"
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as server:
+        start_postgres(Path(server), "s3cr@t")
+        refused = sweep(
+            f"{RATE}: [1e-3, 2e-3, 3e-3, 4e-3, 5e-3]", url.replace("%40t", "-wrong")
+        ).ends(2)
+        assert "authentication failed" in refused.stderr
+        (home / "hold").touch()
+        pair = [sweep(None, url, folder=name) for name in ("a", "b")]
+        pair[0].wait_until(lambda: len(held()) == 2)
+        (home / "hold").unlink()
+        for process in pair:
+            process.ends(0)
+        assert table("a") == table("b") and [row["state"] for row in table("a")] == ["complete"] * 5
+        assert sorted(path.name for path in home.glob("[ab]/trials/*")) == [
+            f"00{n}" for n in range(5)
+        ]
+
+        (home / "hold").touch()
+        again = [sweep(None, url, "--study=again", "--trials=2") for _ in range(2)]
+        again[0].wait_until(
+            lambda: len(held()) == 2 and all(saved_steps(x) for x in home.glob("out/trials/*"))
+        )
+        again[0].popen.kill()
+        until(lambda: len(held()) < 2, held, 10)
+        (home / "hold").unlink()
+        again[1].ends(0)
+        assert [row["state"] for row in table()] == ["complete"] * 2
+    said = [(p.stdout + p.stderr).encode() for p in (refused, *pair, *again)]
+    written = [file.read_bytes() for file in home.rglob("*") if file.is_file()]
+    assert not any(b"s3cr" in content for content in said + written)
+
+
+@pytest.mark.slow
+@with_no_route_out
+def test_slurm_runs_the_trials_again_after_a_preemption_and_a_killed_sweep(home, monkeypatch):
+    start_slurm(home, monkeypatch)
+    (home / "hold").touch()
+    flags, trial = ["--executor=slurm"], home / "out/trials/000"
+    first = sweep(f"{RATE}: [1e-3, 1e-2]\nslurm: {{partition: main, time: 10}}", *flags)
+    first.wait_until(lambda: held() and 10 in saved_steps(trial))
+    subprocess.run(["scancel", "--signal=KILL", (trial / "slurm_job").read_text()], check=True)
+    first.wait_until(lambda: "Resuming" in (trial / "output.log").read_text() and held())
+    first.popen.kill()
+    second = sweep(None, *flags, "--workers=2")
+    second.wait_until(lambda: (trial / "output.log").read_text().count("Resuming") == 2)
+    (home / "hold").unlink()
+    second.ends(0)
+    assert [row["state"] for row in table()] == ["complete"] * 2 and not ask("squeue", "-h")
+    assert [step for step, _ in losses(trial)] == list(range(1, 21))

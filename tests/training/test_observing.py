@@ -1,0 +1,90 @@
+"""Looking at a run: its checkpoints, its trackers and its trace."""
+
+import shutil
+import threading
+import time
+
+import pytest
+
+from drills.processes import rows
+from ginrail import UsageError
+from ginrail.data.indexed import Rows
+from ginrail.training import checkpoints, trackers
+from ginrail_models import MLP
+from support.toys import toy_trainer
+
+
+def test_any_checkpoint_gives_its_logged_figure_at_any_batch_size(tmp_path, devices):
+    def schedule(history, step):
+        return {"learning_rate": 0.02 if step <= 10 else -0.05}
+
+    toy_trainer(tmp_path, steps=15, schedule=schedule).train()
+    logged = {row["step"]: row["loss"] for row in rows(tmp_path, "eval")}
+    for choice, step, count, size in [("best", 10, 1, 5), (5, 5, 3, 64), ("latest", 15, 4, 1)]:
+        devices(count)
+        trainer = toy_trainer(tmp_path, batch_size=size)
+        trainer.restore(choice)
+        assert (trainer.step, trainer.evaluate()["loss"]) == (step, pytest.approx(logged[step]))
+    with pytest.raises(UsageError, match=r"no step 7\. It has 5, 10, 15"):
+        trainer.restore(7)
+    with pytest.raises(UsageError, match="change the weights"):
+        toy_trainer(tmp_path, model=MLP(3, [])).evaluate()
+
+
+def test_a_checkpoint_that_is_replaced_while_it_is_read_is_no_error(tmp_path, monkeypatch):
+    toy_trainer(tmp_path, steps=10).train()
+    folder, read = tmp_path / "checkpoints", checkpoints.read_record
+    (folder / "10").rename(tmp_path / "later")
+
+    def replacing(path):
+        if path.name == "5":
+            shutil.rmtree(path)
+            (tmp_path / "later").rename(folder / "10")
+        return read(path)
+
+    monkeypatch.setattr(checkpoints, "read_record", replacing)
+    assert toy_trainer(tmp_path).evaluate()["step"] == 10
+
+
+def test_a_tracker_gets_every_row_and_one_that_fails_or_hangs_stops_nothing(
+    tmp_path, monkeypatch, capsys
+):
+    seen, never = [], threading.Event()
+
+    class Keeping:
+        def start(self, folder, step):
+            seen.append((folder, step))
+
+        def write(self, row):
+            seen.append(row)
+
+    class Failing:
+        def write(self, row):
+            row.clear()
+            raise ConnectionError("no service")
+
+    class Hanging:
+        def write(self, row):
+            never.wait()
+
+    monkeypatch.setattr(trackers, "CLOSE_SECONDS", 1)
+    toy_trainer(tmp_path, steps=5).train()
+    toy_trainer(tmp_path, trackers=[Failing(), Hanging(), Keeping]).train()
+    never.set()
+    assert seen == [(str(tmp_path), 5), *rows(tmp_path)[5:], rows(tmp_path, "eval")[-1]]
+    said = capsys.readouterr().err
+    assert said.count("Failing.write failed: no service") == 1 and "Left Hanging" in said
+
+
+def test_a_trace_has_the_layers_names(tmp_path):
+    toy_trainer(tmp_path).train(profile=(3, 4))
+    (trace,) = tmp_path.glob("profile/**/*.xplane.pb")
+    assert b"hidden" in trace.read_bytes()
+
+
+def test_waiting_for_input_shows(tmp_path, monkeypatch):
+    read = Rows.read
+    monkeypatch.setattr(Rows, "read", lambda *args: time.sleep(0.1) or read(*args))
+    toy_trainer(tmp_path, log_every=10, eval_every=10, checkpoint_every=10).train()
+    (row,) = rows(tmp_path)
+    assert row["input_wait"] * 10 / row["steps_per_second"] > 0.3 and row["input_wait"] <= 1

@@ -1,0 +1,5 @@
+"""Using what a run has learnt."""
+
+from ginrail.inference.model import TrainedModel, load
+
+__all__ = ["TrainedModel", "load"]

@@ -1,0 +1,1 @@
+"""What `ginrail report` writes."""

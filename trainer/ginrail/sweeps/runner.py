@@ -1,0 +1,136 @@
+"""Keeping the workers busy until the study has nothing left."""
+
+import signal
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ginrail.config.loading import load
+from ginrail.errors import Interrupted, UsageError
+from ginrail.paths import as_path, write_whole
+from ginrail.sweeps.experiment import Experiment
+from ginrail.sweeps.local import Job, LocalExecutor
+from ginrail.sweeps.results import Result, folder_of
+from ginrail.sweeps.slurm import SlurmExecutor
+from ginrail.sweeps.study import Study, Trial
+from ginrail.sweeps.watching import Watch
+
+POLL_SECONDS, ASK_SECONDS = 0.1, 2
+# In a row and with no step gained, as when a time limit is too short to reach a checkpoint.
+MAX_RESTARTS = 10
+
+
+@dataclass
+class _Running:
+    trial: Trial
+    flags: Sequence[str]
+    last_step: int
+    watch: Watch
+    job: Job
+    restarts: int = 0
+    step_at_restart: int = 0
+
+
+@dataclass
+class Runner:
+    experiment: Experiment
+    study: Study
+    executor: LocalExecutor | SlurmExecutor
+    folder: Path
+    workers: int
+    train_flags: Sequence[str]
+    # Gets all results whenever they change, and whether a trial has started or ended.
+    publish: Callable[[list[Result], bool], None]
+
+    def run(self, stop_requested: Callable[[], bool]) -> None:
+        """It also waits for the trials of other machines, and takes over those of one that dies."""
+        self._running: dict[int, _Running] = {}
+        asked, results = -float("inf"), list[Result]()
+        while not stop_requested():
+            self.executor.keep_alive()
+            has_ended = any([self._attend(worker) for worker in list(self._running)])  # noqa: C419
+            if has_ended or time.monotonic() - asked > ASK_SECONDS:
+                self._fill()
+                asked, before, results = time.monotonic(), results, self.study.results()
+                self.publish(self._live(results), before != results)
+                if all(result.state != "running" for result in results) and not self._has_more:
+                    return
+            time.sleep(POLL_SECONDS)
+        self._stop()
+
+    def _fill(self) -> None:
+        self._has_more = False
+        for worker in set(range(self.workers)) - set(self._running):
+            while trial := self.study.take([x.trial.number for x in self._running.values()]):
+                self._has_more = True
+                if self._start(trial, worker):
+                    break
+
+    def _start(self, trial: Trial, worker: int) -> bool:
+        folder = self.folder / folder_of(trial.number)
+        folder.mkdir(parents=True, exist_ok=True)
+        # Kept, so that a trial goes on with the config that it began with.
+        config = folder / "trial.gin"
+        if not config.exists():
+            try:
+                text = self.experiment.config_text(trial.setting, trial.seed)
+            except UsageError as error:
+                self.study.end(trial.number, "failed", 0, None, str(error).partition("\n")[0])
+                return False
+            write_whole(as_path(config), text.encode())
+        flags = [f"--config={config}", f"--output_dir={folder}", *self.train_flags]
+        watch, job = (
+            Watch(folder, self.experiment.space.metric),
+            self.executor.start(flags, folder, worker),
+        )
+        self._running[worker] = _Running(trial, flags, load(config).trainer().steps, watch, job)
+        return True
+
+    def _attend(self, worker: int) -> bool:
+        """Returns whether its trial has ended."""
+        running = self._running[worker]
+        status, watch, number = running.job.status(), running.watch, running.trial.number
+        for step, value in watch.new_evaluations():
+            if self.study.should_stop(number, step, value) and watch.step < running.last_step:
+                running.job.stop(at_once=True)
+                watch.new_evaluations()
+                return self._end(worker, "pruned")
+        if status is None:
+            return False
+        if status in (Interrupted.exit_status, -signal.SIGTERM):
+            running.restarts = 1 + (
+                running.restarts if watch.step <= running.step_at_restart else 0
+            )
+            running.step_at_restart = watch.step
+            if running.restarts > MAX_RESTARTS:
+                return self._end(worker, "failed", f"stopped {running.restarts} times with no gain")
+            running.job = self.executor.start(
+                running.flags, self.folder / folder_of(number), worker
+            )
+            return False
+        if status or running.last_step not in watch.evaluations:
+            return self._end(
+                worker, "failed", watch.cause(status) if status else "its metric isn't finite"
+            )
+        return self._end(worker, "complete")
+
+    def _end(self, worker: int, state: str, cause: str = "") -> bool:
+        running = self._running.pop(worker)
+        self.study.end(running.trial.number, state, running.watch.step, running.watch.value, cause)
+        return True
+
+    def _live(self, results: list[Result]) -> list[Result]:
+        steps = {x.trial.number: x.watch.step for x in self._running.values()}
+        return [replace(result, steps=steps.get(result.trial, result.steps)) for result in results]
+
+    def _stop(self) -> None:
+        for running in self._running.values():
+            running.job.stop(at_once=False)
+        for running in self._running.values():
+            while running.job.status() is None:
+                self.executor.keep_alive()
+                time.sleep(POLL_SECONDS)
+        raise Interrupted(
+            "Stopped by a signal, with the trials saved. Run the same command to resume."
+        )

@@ -1,0 +1,116 @@
+"""Trials as Slurm jobs, through submitit."""
+
+import contextlib
+import shutil
+import subprocess
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import submitit
+
+from ginrail.errors import Interrupted, RunFailure, UsageError, first_line
+from ginrail.paths import as_path, write_whole
+from ginrail.sweeps.local import LOG, Job, LocalJob, Share
+
+# A job ends once the sweep's lease hasn't changed for so long. NFS can cache a file for a minute.
+LEASE_SECONDS = 90
+POLL_SECONDS = 3
+
+_ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "PREEMPTED"}
+_ENDED |= {"OUT_OF_MEMORY", "TIMEOUT", ""}
+
+
+class SlurmExecutor:
+    def __init__(self, folder: Path, options: Mapping[str, Any]) -> None:
+        if not shutil.which("sbatch"):
+            raise UsageError("--executor=slurm needs sbatch. Run the sweep on a login node.")
+        self._lease, self._owner = folder / "slurm" / "lease", uuid.uuid4().hex
+        self._renewed = -float("inf")
+        self._executor = submitit.SlurmExecutor(folder / "slurm")
+        try:
+            self._executor.update_parameters(**{"job_name": "ginrail", "time": 60, **options})
+        except ValueError as error:
+            raise UsageError(f"The sweep file's `slurm` is wrong: {first_line(error)}.") from None
+
+    def start(self, flags: Sequence[str], folder: Path, worker: int) -> Job:
+        self.keep_alive()
+        if (noted := folder / "slurm_job").exists():
+            # A killed sweep may have left it.
+            _cancel_and_wait(noted.read_text(), self._lease.parent.resolve())
+        try:
+            job = self._executor.submit(run_trial, flags, folder, self._lease, self._owner)
+        except RuntimeError as error:
+            raise RunFailure(
+                f"Slurm refused a trial: {first_line(error)}. Check `slurm`."
+            ) from None
+        write_whole(as_path(noted), job.job_id.encode())
+        return _SlurmJob(job, folder)
+
+    def keep_alive(self) -> None:
+        if time.monotonic() - self._renewed > POLL_SECONDS:
+            self._lease.parent.mkdir(exist_ok=True)
+            write_whole(as_path(self._lease), f"{self._owner} {time.time()}".encode())
+            self._renewed = time.monotonic()
+
+
+class _SlurmJob:
+    """It asks squeue, since submitit's sacct needs an accounting database."""
+
+    def __init__(self, job: Any, folder: Path) -> None:
+        self._job, self._folder, self._asked = job, folder, time.monotonic()
+
+    def status(self) -> int | None:
+        if time.monotonic() - self._asked < POLL_SECONDS:
+            return None
+        state, self._asked = _state_of(self._job.job_id), time.monotonic()
+        if state not in _ENDED:
+            return None
+        if state in ("COMPLETED", "") and self._job.paths.result_pickle.exists():
+            with contextlib.suppress(RuntimeError):
+                return int(self._job.result())
+        if state in ("FAILED", "OUT_OF_MEMORY"):
+            with (self._folder / LOG).open("a") as log:
+                print(f"Error: Slurm job {self._job.job_id} ended as {state}.", file=log)
+            return 1
+        return Interrupted.exit_status
+
+    def stop(self, at_once: bool) -> None:
+        subprocess.run(["scancel", self._job.job_id], capture_output=True)
+
+
+def run_trial(flags: Sequence[str], folder: Path, lease: Path, owner: str) -> int:
+    """On the node. Slurm's SIGTERM reaches the trial too, which saves and exits 75."""
+    job, seen, seen_at = LocalJob(flags, folder, Share()), "", time.monotonic()
+    while (status := job.status()) is None:
+        with contextlib.suppress(OSError):
+            if (now := lease.read_text()) != seen:
+                seen, seen_at = now, time.monotonic()
+        if time.monotonic() - seen_at > LEASE_SECONDS or not seen.startswith(owner):
+            job.stop(at_once=True)
+            return Interrupted.exit_status
+        time.sleep(0.5)
+    return status
+
+
+def _state_of(job: str) -> str:
+    """Empty once Slurm has forgotten the job."""
+    asked = subprocess.run(
+        ["squeue", "-h", "-t", "all", "-o", "%T", "-j", job], capture_output=True, text=True
+    )
+    return (
+        "UNKNOWN"
+        if asked.returncode and "Invalid job id" not in asked.stderr
+        else asked.stdout.strip()
+    )
+
+
+def _cancel_and_wait(job: str, logs: Path) -> None:
+    """Only if it writes to this sweep's folder, since Slurm reuses its numbers."""
+    shown = subprocess.run(["scontrol", "show", "job", job], capture_output=True, text=True)
+    if f"={logs}/" in shown.stdout:
+        subprocess.run(["scancel", job], capture_output=True)
+        while _state_of(job) not in _ENDED:
+            time.sleep(1)

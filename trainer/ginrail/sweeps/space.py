@@ -1,0 +1,142 @@
+"""What a sweep tries, and how it judges."""
+
+import hashlib
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import optuna
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
+
+# For each gin key, its value as a config would write it.
+Setting = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Choices:
+    """One binding with its listed values, or several that vary together."""
+
+    options: list[Setting]
+
+    @property
+    def name(self) -> str:
+        # Optuna refuses other choices under a name that it has seen.
+        digest = hashlib.sha256(repr(self.options).encode()).hexdigest()[:6]
+        return f"{'+'.join(self.options[0])[:400]}#{digest}"
+
+    @property
+    def distribution(self) -> BaseDistribution:
+        return CategoricalDistribution(range(len(self.options)))
+
+    def suggest(self, trial: optuna.Trial) -> int:
+        return trial.suggest_categorical(self.name, range(len(self.options)))
+
+    def setting(self, value: Any) -> Setting:
+        return self.options[value]
+
+    def landmarks(self) -> list[Any]:
+        return list(range(len(self.options)))
+
+    def described(self) -> dict[str, str]:
+        keys, values = self.options[0], [", ".join(option.values()) for option in self.options]
+        return {" with ".join(keys): " | ".join(values)}
+
+
+@dataclass(frozen=True)
+class Range:
+    key: str
+    kind: Literal["uniform", "log_uniform", "integer"]
+    low: Any
+    high: Any
+
+    @property
+    def name(self) -> str:
+        return f"{self.key}#{self.kind}"
+
+    @property
+    def distribution(self) -> BaseDistribution:
+        if self.kind == "integer":
+            return IntDistribution(self.low, self.high)
+        return FloatDistribution(self.low, self.high, log=self.kind == "log_uniform")
+
+    def suggest(self, trial: optuna.Trial) -> float:
+        if self.kind == "integer":
+            return trial.suggest_int(self.name, self.low, self.high)
+        return trial.suggest_float(self.name, self.low, self.high, log=self.kind == "log_uniform")
+
+    def setting(self, value: Any) -> Setting:
+        return {self.key: repr(value)}
+
+    def landmarks(self) -> list[Any]:
+        """The ends, and a value that a binding for integers would refuse."""
+        between = [] if self.kind == "integer" else [self.low + (self.high - self.low) / math.pi]
+        return [self.low, self.high, *between]
+
+    def described(self) -> dict[str, str]:
+        return {self.key: f"{self.kind} from {self.low} to {self.high}"}
+
+
+@dataclass(frozen=True)
+class EarlyStopping:
+    rule: Literal["median", "successive_halving"]
+    after_steps: int = 1
+    startup_trials: int = 2
+    reduction_factor: int = 3
+
+    def pruner(self) -> optuna.pruners.BasePruner:
+        if self.rule == "median":
+            return optuna.pruners.MedianPruner(self.startup_trials, self.after_steps)
+        return optuna.pruners.SuccessiveHalvingPruner(self.after_steps, self.reduction_factor)
+
+
+@dataclass(frozen=True)
+class Space:
+    axes: list[Choices | Range]
+    # For each gin key, its place in the sweep file.
+    places: dict[str, str]
+    sampler: Literal["grid", "random", "tpe"] = "grid"
+    trials: int | None = None
+    metric: str = "loss"
+    direction: Literal["minimize", "maximize"] = "minimize"
+    # None stands for the config's own.
+    seeds: list[int | None] = field(default_factory=lambda: [None])
+    early_stopping: EarlyStopping | None = None
+    slurm: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def grid_size(self) -> int:
+        return math.prod(len(self._on_grid(axis)) for axis in self.axes)
+
+    def grid(self) -> Iterator[dict[str, Any]]:
+        """Optuna's parameters for each point."""
+        for values in itertools.product(*map(self._on_grid, self.axes)):
+            yield {axis.name: value for axis, value in zip(self.axes, values, strict=True)}
+
+    def landmarks(self, most: int = 64) -> Iterator[Setting]:
+        """All combinations of listed values and ends; or if those are many, each value once."""
+        each = [axis.landmarks() for axis in self.axes]
+        points: Any = itertools.product(*each)
+        if math.prod(map(len, each)) > most:
+            points = ([x[min(n, len(x) - 1)] for x in each] for n in range(max(map(len, each))))
+        for values in points:
+            yield self.setting({axis.name: x for axis, x in zip(self.axes, values, strict=True)})
+
+    def setting(self, params: dict[str, Any]) -> Setting:
+        return {k: x for axis in self.axes for k, x in axis.setting(params[axis.name]).items()}
+
+    def described(self) -> dict[str, str]:
+        """All that a resumed sweep must agree on."""
+        names = "sampler", "metric", "direction", "seeds", "early_stopping"
+        axes = {key: text for axis in self.axes for key, text in axis.described().items()}
+        return axes | {name: str(getattr(self, name)) for name in names}
+
+    @staticmethod
+    def _on_grid(axis: Choices | Range) -> Any:
+        return axis.landmarks() if isinstance(axis, Choices) else range(axis.low, axis.high + 1)

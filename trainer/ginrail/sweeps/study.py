@@ -1,0 +1,172 @@
+"""The trials of a sweep, in Optuna. A kill between any two lines leaves them in order."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+
+from ginrail.errors import UsageError
+from ginrail.sweeps.results import FORMAT_VERSION, Result
+from ginrail.sweeps.space import Setting, Space
+from ginrail.sweeps.storage import Storage
+from ginrail.training.record import require_known_format
+
+_STATES = {
+    "running": TrialState.RUNNING,
+    "complete": TrialState.COMPLETE,
+    "pruned": TrialState.PRUNED,
+    "failed": TrialState.FAIL,
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int
+    setting: Setting
+    seed: int | None
+
+
+class Study:
+    """Each setting has a group of trials, one for each seed. `limit` counts the groups."""
+
+    def __init__(self, storage: Storage, space: Space, limit: int | None) -> None:
+        self._storage, self._space, self._limit = storage, space, limit
+        stopping = space.early_stopping
+        with storage.exclusive():
+            self._study = optuna.create_study(
+                storage=storage.optuna,
+                study_name=storage.study_name,
+                direction=space.direction,
+                pruner=stopping.pruner() if stopping else optuna.pruners.NopPruner(),
+                load_if_exists=True,
+            )
+
+    def agree_on(self, definition: dict[str, str], accept: bool) -> list[str]:
+        """Returns what has changed since the sweep began, or refuses that."""
+        with self._storage.exclusive():
+            stored = self._study.user_attrs.get("ginrail") or {"format_version": FORMAT_VERSION}
+            require_known_format(stored["format_version"], "The sweep's study", FORMAT_VERSION)
+            old = stored.get("definition", definition) if self._trials() else definition
+            changed = [k for k in sorted(old | definition) if old.get(k) != definition.get(k)]
+            lines = [f"{k}: {old.get(k, 'unset')} -> {definition.get(k, 'unset')}" for k in changed]
+            is_new_goal = bool({"metric", "direction"} & set(changed))
+            if is_new_goal or (changed and not accept):
+                keep = (
+                    "" if is_new_goal else "Pass --accept_changes to add to its trials anyway, or "
+                )
+                raise UsageError(
+                    "This sweep began with another search space, config or data:\n"
+                    + "".join(f"  {line}\n" for line in lines)
+                    + f"{keep}{'Use' if is_new_goal else 'use'} another --output_dir and --study."
+                )
+            self._study.set_user_attr("ginrail", stored | {"definition": definition})
+        return lines
+
+    def take(self, own: Collection[int]) -> Trial | None:
+        """An interrupted trial, or else a new one; None if all have an owner or an end."""
+        with self._storage.exclusive():
+            trials = self._trials()
+            for trial in trials:
+                is_open = trial.state == TrialState.RUNNING and trial.number not in own
+                if is_open and self._storage.claim(trial.number):
+                    return self._filled(trial.number)
+            number = self._add(trials)
+            return (
+                None if number is None or not self._storage.claim(number) else self._filled(number)
+            )
+
+    def should_stop(self, number: int, step: int, value: float) -> bool:
+        """Notes an evaluation. One that a resumed trial repeats counts once."""
+        if step not in self._frozen(number).intermediate_values:
+            self._live(number).report(value, step)
+        return self._live(number).should_prune()
+
+    def end(self, number: int, state: str, steps: int, value: float | None, cause: str) -> None:
+        self._live(number).set_user_attr("end", {"steps": steps, "cause": cause})
+        self._study.tell(number, value if state == "complete" else None, _STATES[state])
+        self._storage.release(number)
+
+    def results(self) -> list[Result]:
+        def result(trial: FrozenTrial) -> Result:
+            state = next(name for name, state in _STATES.items() if state == trial.state)
+            step, latest = max(trial.intermediate_values.items(), default=(0, None))
+            end = trial.user_attrs.get("end", {"steps": step, "cause": ""})
+            value = None if state == "failed" else latest if trial.value is None else trial.value
+            return Result(trial.number, state, value, **trial.user_attrs["start"], **end)
+
+        return [result(trial) for trial in self._trials() if "start" in trial.user_attrs]
+
+    def _add(self, trials: list[FrozenTrial]) -> int | None:
+        """A trial with fixed parameters is added whole, in one transaction."""
+        for params, start in self._missing(trials):
+            distributions = {axis.name: axis.distribution for axis in self._space.axes}
+            template = optuna.trial.create_trial(
+                state=TrialState.RUNNING,
+                params=params,
+                distributions=distributions,
+                user_attrs={"start": start},
+            )
+            self._study.add_trial(template)
+            return len(trials)
+        groups = {
+            trial.user_attrs.get("start", {}).get("group", -n) for n, trial in enumerate(trials, 1)
+        }
+        if self._space.sampler == "grid" or len(groups) >= (self._limit or 0):
+            return None
+        return self._study.ask().number
+
+    def _missing(
+        self, trials: list[FrozenTrial]
+    ) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+        """The seeds that a group still lacks, and then the rest of the grid."""
+        begun = [(t.params, t.user_attrs["start"]) for t in trials if "start" in t.user_attrs]
+        done = {(start["group"], start["seed"]) for _, start in begun}
+        names = {axis.name for axis in self._space.axes}
+        for params, start in begun:
+            for seed in self._space.seeds:
+                if (start["group"], seed) not in done and set(params) == names:
+                    yield params, start | {"seed": seed}
+        if self._space.sampler != "grid" or len({group for group, _ in done}) >= (
+            self._limit or 2**63
+        ):
+            return
+        tried = {frozenset(start["setting"].items()) for _, start in begun}
+        for params in self._space.grid():
+            if frozenset((setting := self._space.setting(params)).items()) not in tried:
+                yield (
+                    params,
+                    {"group": len(trials), "seed": self._space.seeds[0], "setting": setting},
+                )
+
+    def _filled(self, number: int) -> Trial:
+        """Draws what a new trial lacks. Seeded by its number, a restart repeats no earlier draw."""
+        if "start" not in self._frozen(number).user_attrs:
+            kinds = {"tpe": optuna.samplers.TPESampler}
+            self._study.sampler = kinds.get(self._space.sampler, optuna.samplers.RandomSampler)(
+                seed=number
+            )
+            trial = self._live(number)
+            setting = self._space.setting(
+                {axis.name: axis.suggest(trial) for axis in self._space.axes}
+            )
+            trial.set_user_attr(
+                "start", {"group": number, "seed": self._space.seeds[0], "setting": setting}
+            )
+        start = self._frozen(number).user_attrs["start"]
+        return Trial(number, start["setting"], start["seed"])
+
+    def _trials(self) -> list[FrozenTrial]:
+        return self._study.get_trials(deepcopy=False)
+
+    def _live(self, number: int) -> optuna.Trial:
+        return optuna.Trial(self._study, self._id(number))
+
+    def _frozen(self, number: int) -> FrozenTrial:
+        return self._storage.optuna.get_trial(self._id(number))
+
+    def _id(self, number: int) -> int:
+        storage = self._storage.optuna
+        study = storage.get_study_id_from_name(self._storage.study_name)
+        return storage.get_trial_id_from_study_id_trial_number(study, number)

@@ -1,0 +1,60 @@
+"""One running trial, seen through the files that it writes."""
+
+import os
+import re
+import signal
+from pathlib import Path
+from typing import Any
+
+from ginrail.errors import Diverged
+from ginrail.sweeps.local import LOG
+from ginrail.training.trackers import rows_in
+
+
+class Watch:
+    def __init__(self, folder: Path, metric: str) -> None:
+        self._folder, self._metric = folder, metric
+        self._file = self._offset = 0
+        self.step = 0
+        self.evaluations: dict[int, float] = {}
+
+    @property
+    def value(self) -> float | None:
+        return self.evaluations[max(self.evaluations)] if self.evaluations else None
+
+    def new_evaluations(self) -> list[tuple[int, float]]:
+        new = []
+        for row in self._new_rows():
+            self.step, value = row["step"], row.get(self._metric)
+            if row["split"] == "eval" and value is not None and self.step not in self.evaluations:
+                new.append((self.step, self.evaluations.setdefault(self.step, value)))
+        return new
+
+    def cause(self, status: int) -> str:
+        if status < 0:
+            perhaps = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
+            return f"killed by {signal.Signals(-status).name}{perhaps}"
+        log = (self._folder / LOG).read_bytes()[-20_000:].decode(errors="replace")
+        if re.search("RESOURCE_EXHAUSTED|MemoryError|OUT_OF_MEMORY|Out of memory", log):
+            return "out of memory"
+        errors = re.findall(r"^(?:Error: |(?=[\w.]*(?:Error|Exception)\b))(.+)", log, re.MULTILINE)
+        last = (errors or log.strip().splitlines() or [f"exit status {status}"])[-1][:300]
+        return (
+            f"diverged: {last.removeprefix('Training diverged: ')}"
+            if status == Diverged.exit_status
+            else last
+        )
+
+    def _new_rows(self) -> list[dict[str, Any]]:
+        try:
+            with (self._folder / "metrics.jsonl").open("rb") as file:
+                stat = os.fstat(file.fileno())
+                # A resumed run replaces the file.
+                if stat.st_ino != self._file or stat.st_size < self._offset:
+                    self._file, self._offset = stat.st_ino, 0
+                file.seek(self._offset)
+                whole = file.read().rpartition(b"\n")[0]
+        except FileNotFoundError:
+            return []
+        self._offset += len(whole) + bool(whole)
+        return rows_in(whole)

@@ -1,0 +1,77 @@
+"""A model's shapes, and whether some data or some weights fit them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from ginrail.core import Variables, transform
+from ginrail.core.naming import Call, observed_calls
+from ginrail.data.batches import Batch
+from ginrail.data.sources import Extent, Splits
+from ginrail.errors import UsageError
+from ginrail.training.recipe import Recipe
+from ginrail.user_code import explained
+
+
+@dataclass(frozen=True)
+class Outline:
+    output: Any
+    variables: Variables
+    calls: dict[str, Call]
+
+    @classmethod
+    def of(cls, recipe: Recipe, inputs: Sequence[Any]) -> "Outline":
+        model = transform(recipe.model, recipe.precision)
+        with explained("The model can't take this data"), observed_calls() as calls:
+            output, variables = jax.eval_shape(model.init_with_output, jax.random.key(0), *inputs)
+        return cls(output, variables, calls)
+
+    def require_range(self, splits: Splits, batch: Batch) -> None:
+        """Refuses tokens and labels that the model has no row or logit for. JAX would give NaN."""
+        tables = [getattr(call.layer, "vocab_size", 0) for call in self.calls.values()]
+        limits = [("token", max(tables))] if any(tables) else []
+        shape = list(getattr(self.output, "shape", [])) or [0]
+        kind = "token" if splits.unit == "tokens" else "label"
+        if (
+            tuple(shape[:-1]) == batch.target.shape
+            and shape[-1] > 1
+            and batch.target.dtype.kind in "iu"
+        ):
+            limits.append((kind, shape[-1]))
+        for extent in splits.extents or _extents_of(batch, kind):
+            limit = min((size for of, size in limits if of == extent.kind), default=None)
+            if limit is None or 0 <= extent.lowest <= extent.highest < limit:
+                continue
+            where, value = extent.find(limit) or (splits.description, extent.highest)
+            size = "vocab_size" if extent.kind == "token" else "n_classes"
+            remedy = f"Correct the data, or raise the model's {size} to {extent.highest + 1}"
+            raise UsageError(
+                f"{where}: The {extent.kind} {value} is outside the model's range of 0 to "
+                f"{limit - 1}. {'Count from 0' if value < 0 else remedy}."
+            )
+
+    def require_weights(self, stored: Variables) -> None:
+        """A model with fewer layers would otherwise leave some weights out without a word."""
+        ours, theirs = (
+            {path: list(x.shape) for path, x in variables.params.items()}
+            for variables in (self.variables, stored)
+        )
+        for path in sorted(ours | theirs):
+            if ours.get(path) != theirs.get(path):
+                raise UsageError(
+                    f"These bindings change the weights: '{path}' is {theirs.get(path, 'absent')} "
+                    f"in the checkpoint and {ours.get(path, 'absent')} in the model. Drop them, or "
+                    "train with Trainer.init_from."
+                )
+
+
+def _extents_of(batch: Batch, kind: Any) -> list[Extent]:
+    """For data that can't be seen whole."""
+    scored = batch.target[batch.mask != 0]
+    if scored.dtype.kind not in "iu" or not scored.size:
+        return []
+    lowest, highest = int(scored.min()), int(scored.max())
+    worst = "The data's first batch", lowest if lowest < 0 else highest
+    return [Extent(kind, lowest, highest, lambda _: worst)]
