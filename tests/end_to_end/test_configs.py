@@ -10,6 +10,8 @@ TEXT, IDX = "--data=text.txt", "--data=idx"
 SMALL_REFORMER = [TEXT, "--gin.SEQ_LEN=32", "--gin.ReformerLM.n_layers=2"]
 SMALL_REFORMER += ["--gin.ReformerLM.d_model=16", "--gin.ReformerLM.d_ff=16"]
 SMALL = {
+    **{f"bench_r{size}": SMALL_REFORMER for size in ("4k", "4k_deep", "16k", "64k")},
+    "bench_t256": [TEXT, "--gin.SEQ_LEN=32", "--gin.TransformerLM.n_layers=1"],
     "flow_images": [IDX, "--gin.ImageFlow.depth=1"],
     "gru_lm": [TEXT, "--gin.GRU.features=16"],
     "lenet_bn": [IDX],

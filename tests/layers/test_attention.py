@@ -72,7 +72,7 @@ PATTERNS = [
 @pytest.mark.parametrize("pattern", PATTERNS, ids=str)
 @pytest.mark.parametrize(("length", "masked"), [(1, False), (45, False), (32, True)])
 def test_outputs_and_gradients_equal_brute_force(pattern, length, masked, monkeypatch):
-    monkeypatch.setattr(banded, "TILE_SLOTS", 50)  # so that bands cross tiles
+    monkeypatch.setitem(banded.TILE_SLOTS, "cpu", 20)  # so that bands cross tiles
     q, k, v, weights = (normal(2, length, 2, 6, seed=seed) / 2 for seed in range(4))
     # Padding at the start of one example; two documents and padding in the other.
     groups = np.stack([np.arange(length) >= 5, np.digitize(np.arange(length), [9, 25]) % 3 + 1])

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -32,7 +33,8 @@ def with_no_route_out(test):
         script = 'ip link set lo up && ip address add 127.0.0.2/8 dev lo && "$@"'
         command = [*unshare, "sh", "-c", script, "sh", *inner]
         environment = os.environ | {"GINRAIL_SANDBOXED": "1"}
-        result = subprocess.run(command, env=environment, capture_output=True, text=True)
+        root = Path(__file__).parents[2]
+        result = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True)
         assert result.returncode == 0 and "1 passed" in result.stdout, result.stdout + result.stderr
         return None
 

@@ -24,12 +24,26 @@ COMMANDS = {
 
 
 def train() -> NoReturn:
-    main(["train", *sys.argv[1:]])
+    main("train")
 
 
-def main(argv: list[str] | None = None) -> NoReturn:
+def main(*command: str) -> NoReturn:
+    _restart_with_huge_pages()
+    execute([*command, *sys.argv[1:]])
+
+
+def _restart_with_huge_pages() -> None:
+    """On a CPU, XLA maps a step's scratch memory anew each time, and faulting it in by small pages
+    takes a tenth of the step or more. glibc reads this setting only when a process starts."""
+    is_debugged = sys.gettrace() is not None or "debugpy" in sys.modules
+    if sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ and not is_debugged:
+        os.environ["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
+def execute(argv: list[str]) -> NoReturn:
     try:
-        _dispatch(sys.argv[1:] if argv is None else argv)
+        _dispatch(argv)
         sys.stdout.flush()
     except Stop as stop:
         label = "" if isinstance(stop, Interrupted) else "Error: "

@@ -19,6 +19,6 @@ if __name__ == "__main__":
         os.sched_setaffinity(0, json.loads(cores))
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
-    from ginrail.cli.main import main
+    from ginrail.cli.main import execute
 
-    main(["train", "--json", "--num_processes=1", *flags])
+    execute(["train", "--json", "--num_processes=1", *flags])

@@ -32,7 +32,8 @@ class Dense:
         # As a plain matrix, the kernel's gradient needs no transposed copy of the input.
         y = x.reshape(-1, x.shape[-1]).astype(dtype) @ kernel.astype(dtype)
         if self.bias:
-            y += param("bias", (self.features,), Constant()).astype(dtype)
+            # In float32, where the gradient's sum is both exact and quick.
+            y = (y + param("bias", (self.features,), Constant())).astype(dtype)
         return y.reshape(*x.shape[:-1], self.features)
 
 

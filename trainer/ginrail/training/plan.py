@@ -30,7 +30,7 @@ def plan(recipe: Recipe, topology: str | None = None) -> dict[str, Any]:
     lowered = step.lower(*arguments)
     memory = _memory_of(devices, topology)
     try:
-        needs = lowered.compile().memory_analysis()
+        needs = program.compile(lowered).memory_analysis()
         peak = needs.argument_size_in_bytes + needs.temp_size_in_bytes
         peak += needs.output_size_in_bytes - needs.alias_size_in_bytes
         peak += needs.generated_code_size_in_bytes
@@ -42,7 +42,7 @@ def plan(recipe: Recipe, topology: str | None = None) -> dict[str, Any]:
         "device_kind": devices[0].device_kind,
         "sharded": recipe.sharded,
         "parameters": arguments[0].count_parameters(),
-        "flops_per_step": _flops(jax.make_jaxpr(step)(*arguments).jaxpr),
+        "flops_per_step": count_flops(jax.make_jaxpr(step)(*arguments).jaxpr),
         "state_bytes_per_device": arguments[0].bytes_per_device(),
         "peak_bytes_per_device": peak,
         "memory_bytes_per_device": memory,
@@ -105,7 +105,7 @@ def _bytes_in_refusal(error: Exception) -> int:
     return round(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
 
 
-def _flops(jaxpr: Any) -> int:
+def count_flops(jaxpr: Any) -> int:
     """Over all devices. XLA's own count takes a loop's body once, so a stack as one layer."""
     total = 0
     for equation in jaxpr.eqns:
@@ -118,6 +118,6 @@ def _flops(jaxpr: Any) -> int:
             kernel, outputs = equation.invars[1].aval, params["dimension_numbers"].rhs_spec[0]
             total += 2 * kernel.size // kernel.shape[outputs] * equation.outvars[0].aval.size
         times = params["mesh"].size if name == "shard_map" else params.get("length", 1)
-        inner = [_flops(part) for part in jaxprs_in_params(params)]
+        inner = [count_flops(part) for part in jaxprs_in_params(params)]
         total += max(inner) if name == "cond" else sum(times * count for count in inner)
     return total

@@ -1,6 +1,7 @@
 """The steps, compiled for the devices at hand."""
 
 import contextlib
+import ctypes
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ class Program:
         self._steps = Steps(recipe, self.controls, self.layout)
         self._update = self.layout.compile(self._steps.update, donate=True)
         self._evaluate = self.layout.compile(self._steps.evaluate, donate=False)
-        self._compiled_for: set[Any] = set()
+        self._compiled: dict[Any, Any] = {}
 
     def share(self, round_up: bool = False) -> Share:
         """This host's part of a batch. Evaluation can `round_up`, since it pads anyway."""
@@ -65,12 +66,21 @@ class Program:
         """Starts one update, without waiting for it. It uses up the old state."""
         arguments = state, self._moment(step, entries), self.layout.feed(batch)
         shapes = tuple(x.shape for x in jax.tree.leaves(batch))
-        if shapes not in self._compiled_for:
+        if shapes not in self._compiled:
             with while_compiling():
-                self._update.lower(*arguments).compile()
-            self._compiled_for.add(shapes)
-        state, report = self._update(*arguments)
+                compiled = self.compile(self._update.lower(*arguments))
+                _return_freed_memory()
+            # On several hosts, pmap's own call is what joins their rows.
+            self._compiled[shapes] = compiled if jax.process_count() == 1 else self._update
+        state, report = self._compiled[shapes](*arguments)
         return self.layout.rejoin(state), report
+
+    def compile(self, lowered: Any) -> Any:
+        if self.layout.devices[0].platform == "cpu" and jax.process_count() == 1:
+            # As quick as the default order of operations, and an eighth leaner. XLA may drop it.
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                return lowered.compile({"xla_cpu_enable_concurrency_optimized_scheduler": False})
+        return lowered.compile()
 
     def evaluate(self, variables: Variables, batches: Iterable[Batch]) -> dict[str, float]:
         sums = {name: np.zeros(2) for name in ["loss", *self._recipe.metrics]}
@@ -115,3 +125,9 @@ class Program:
 def _add(sums: dict[str, np.ndarray], totals: dict[str, Any]) -> None:
     for name, total in jax.device_get(totals).items():
         sums[name] += total
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep the hundreds of MiB that compiling took, on top of what steps need."""
+    with contextlib.suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)

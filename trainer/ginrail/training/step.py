@@ -84,13 +84,13 @@ class Steps:
         gradients, ((loss, weight), model_state) = self._layout.per_device(self._gradients, params)(
             old.variables, moment, batch
         )
-        loss, gradients = jax.tree.map(
-            lambda x: x / jnp.where(weight == 0, 1, weight), (loss, gradients)
-        )
-        squares = [jnp.square(g).sum() for g in jax.tree.leaves(gradients)]
-        norm = jnp.sqrt(sum(squares))
+        # Scalars are gathered and applied once, since each kernel for each parameter is compiled.
+        scale = 1 / jnp.where(weight == 0, 1, weight)
+        squares = jnp.array([jnp.square(g).sum() for g in jax.tree.leaves(gradients)])
+        loss, norm = loss * scale, jnp.sqrt(squares.sum()) * scale
         if (limit := self._recipe.clip_norm) is not None:
-            gradients = jax.tree.map(lambda g: g * (limit / jnp.maximum(norm, limit)), gradients)
+            scale *= jnp.minimum(1, limit / norm)
+        gradients = jax.tree.map(lambda g: g * scale, gradients)
 
         optimizer = self._controls.optimizer(moment.hyperparameters)
         updates, optimizer_state = optimizer.update(gradients, old.optimizer, params)
@@ -99,7 +99,9 @@ class Steps:
         new = TrainState(variables, optimizer_state, self._average(old, params, moment))
 
         states = jax.tree.leaves(jax.tree.map(_stayed_finite, model_state, old.variables.state))
-        finite = jnp.stack([*map(jnp.isfinite, [loss, *squares]), *states, jnp.isfinite(norm)])
+        finite = jnp.hstack(
+            [jnp.isfinite(loss), jnp.isfinite(squares), *states, jnp.isfinite(norm)]
+        )
         kept = jax.tree.map(lambda a, b: jnp.where(finite.all(), a, b), new, old)
         return kept, Report(loss, weight, norm, finite)
 

@@ -1,13 +1,12 @@
 """Attention of each slot in a line to the slots just before it: the kernel of local and LSH.
 
-Queries, keys and values stay where the projections left them, as rows of [batch x length x
-heads, d]. All rounds, examples and heads are lined up in one sequence of slots, which is cut
-into chunks of the band's width and visited a cache-sized tile at a time. The gradient is written
-by hand from the saved log-sum-exps, so it keeps no scores and needs no scatter.
+Heads take turns, which bounds the memory. A head's rounds and examples are lined up in one sequence
+of slots, which is cut into chunks of the band's width and visited a tile at a time. The gradient is
+written by hand from the saved log-sum-exps, so it keeps no scores and needs no scatter.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,10 +14,11 @@ import jax.numpy as jnp
 
 from ginrail.core import random_bits
 from ginrail.core.keys import stir
-from ginrail.layers.attention.gathered import HIDDEN
+from ginrail.layers.attention.gathered import HIDDEN, unit_length
 from ginrail.layers.dropout import drop
 
-TILE_SLOTS = 2048
+# On a CPU a tile should fit in the cache. An accelerator wants few, large steps.
+TILE_SLOTS = {"cpu": 2048, "default": 16384}
 
 
 class Band(NamedTuple):
@@ -42,15 +42,17 @@ class Band(NamedTuple):
 
 
 class Line(NamedTuple):
-    rows: jax.Array  # [slots]: the row in each slot
-    reach: jax.Array  # [slots]: how many slots before it belong to its group
-    slots: jax.Array  # [rounds, rows]: the slot of each row
+    """For each head. A row is a token of the batch."""
+
+    rows: jax.Array  # [heads, slots]: the row in each slot
+    reach: jax.Array  # [heads, slots]: how many slots before it belong to its group
+    slots: jax.Array  # [heads, rounds, rows]: the slot of each row
 
 
 class Noise(NamedTuple):
     """Dropout on the attention weights."""
 
-    bits: jax.Array  # [rows]
+    bits: jax.Array  # [batch, length, heads]
     rate: jax.Array
 
     @staticmethod
@@ -59,7 +61,7 @@ class Noise(NamedTuple):
         which later tokens can move."""
         batch, length, heads, _ = q.shape
         bits = random_bits((batch, band.width, heads))
-        return Noise(jnp.tile(bits, (1, -(-length // band.width), 1))[:, :length].ravel(), rate)
+        return Noise(jnp.tile(bits, (1, -(-length // band.width), 1))[:, :length], rate)
 
 
 def line_up(order: jax.Array, rank: jax.Array, groups: Sequence[jax.Array]) -> Line:
@@ -69,68 +71,198 @@ def line_up(order: jax.Array, rank: jax.Array, groups: Sequence[jax.Array]) -> L
     over which none of `groups` changes.
     """
     rounds, batch, heads, length = order.shape
-    example, head = jnp.arange(batch)[:, None, None], jnp.arange(heads)[:, None]
-    rows = (example * length + order) * heads + head
-    slots = rank + length * jnp.arange(rounds * batch * heads).reshape(rounds, batch, heads, 1)
+    rows = order + length * jnp.arange(batch)[:, None, None]
+    slots = rank + length * jnp.arange(rounds * batch).reshape(rounds, batch, 1, 1)
     changes = functools.reduce(jnp.logical_or, [g != jnp.roll(g, 1, -1) for g in groups])
     reach = jnp.arange(length) - jax.lax.cummax(jnp.where(changes, jnp.arange(length), 0), 3)
-    return Line(rows.ravel(), reach.ravel(), slots.swapaxes(2, 3).reshape(rounds, -1))
+    rows, reach, slots = (jnp.moveaxis(x, 2, 0).reshape(heads, -1) for x in (rows, reach, slots))
+    return Line(rows, reach, slots.reshape(heads, rounds, -1))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def banded_attention(
-    band: Band, q: jax.Array, k: jax.Array, v: jax.Array, line: Line, noise: Noise | None
+    band: Band, q: jax.Array, k: jax.Array | None, v: jax.Array, line: Line, noise: Noise | None
 ) -> jax.Array:
-    """One softmax over the keys of all rounds. A query that sees none returns its own value."""
+    """One softmax over the keys of all rounds. A query that sees none returns its own value.
+
+    With no `k`, the keys are the queries at unit length, which saves a third of the gathers.
+    """
     return _forward(band, q, k, v, line, noise)[0]
 
 
-def banded_scores(band: Band, q: jax.Array, k: jax.Array, line: Line) -> tuple[jax.Array, ...]:
-    """The scores of all that each query sees, and those keys' rows: [rows, rounds x width]."""
+def banded_scores(band: Band, q: jax.Array, line: Line) -> tuple[jax.Array, jax.Array]:
+    """The scores of all that each query sees, and those keys' indices among the queries:
+    [batch x length x heads, rounds x width]."""
 
-    def visit(tile: _Tile) -> tuple[jax.Array, jax.Array]:
-        key_rows = jnp.where(band.own(), tile.rows[:, None], tile.rows_before[:, None])
-        return _scores(band, _rows(q, tile.rows), tile.pair(k), tile.reach), key_rows
+    def of_head(index: jax.Array) -> list[jax.Array]:
+        head = _Head(band, line, None, q, None, q, index)
 
-    return tuple(
-        jnp.concatenate(_by_row(x, line), -1) for x in jax.lax.map(visit, _tiles(band, line))
-    )
+        def visit(tile: _Tile) -> tuple[jax.Array, jax.Array]:
+            rows = jnp.where(band.own(), *(x[:, None] for x in _pair(tile.rows)))
+            return head.scores(tile, *head.queries_and_keys(tile)), rows * q.shape[2] + index
+
+        found = jax.lax.map(visit, head.tiles(TILE_SLOTS["cpu"]))
+        return [jnp.concatenate(head.by_row(x), -1) for x in found]
+
+    scores, ids = jax.lax.map(of_head, jnp.arange(q.shape[2]))
+    return tuple(x.swapaxes(0, 1).reshape(-1, x.shape[-1]) for x in (scores, ids))  # type: ignore[return-value]
 
 
 class _Tile(NamedTuple):
-    """[chunks, width] slots, with the rows of the chunk before each."""
-
-    rows: jax.Array
-    rows_before: jax.Array
-    reach: jax.Array
-
-    def pair(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return _rows(x, self.rows), _rows(x, self.rows_before)
+    rows: jax.Array  # [1 + chunks, width], from the chunk before the first
+    reach: jax.Array  # [chunks, width]
 
 
-def _tiles(band: Band, line: Line) -> _Tile:
-    chunks = -(-len(line.rows) // band.width)
-    count = -(-chunks // max(1, TILE_SLOTS // band.width))
-    shape = count, -(-chunks // count), band.width
-    padding = shape[0] * shape[1] * shape[2] - len(line.rows)
-    rows = jnp.pad(line.rows, (0, padding))
-    reach = jnp.pad(line.reach, (0, padding), constant_values=-1)
-    return _Tile(
-        rows.reshape(shape), jnp.roll(rows, band.width).reshape(shape), reach.reshape(shape)
-    )
+class _Head(NamedTuple):
+    """One head of arrays of [batch, length, heads, ...], which stay where they are."""
+
+    band: Band
+    lines: Line
+    noise: Noise | None
+    q: jax.Array
+    k: jax.Array | None
+    v: jax.Array
+    number: jax.Array
+
+    @property
+    def line(self) -> Line:
+        return jax.tree.map(lambda x: x[self.number], self.lines)
+
+    def part(self, x: jax.Array) -> jax.Array:
+        """[rows, ...]."""
+        return jax.lax.dynamic_index_in_dim(x, self.number, 2, False).reshape(-1, *x.shape[3:])
+
+    def with_part(self, x: jax.Array, rows: jax.Array) -> jax.Array:
+        part = rows.astype(x.dtype).reshape(*x.shape[:2], -1)
+        return jax.lax.dynamic_update_index_in_dim(x, part, self.number, 2)
+
+    def at(self, x: jax.Array, rows: jax.Array) -> jax.Array:
+        # Without the barrier, XLA would gather again for each reader.
+        found = _take(x.reshape(-1, *x.shape[3:]), rows * x.shape[2] + self.number)
+        return jax.lax.optimization_barrier(found)
+
+    def tiles(self, slots: int) -> _Tile:
+        width, length = self.band.width, len(self.line.rows)
+        chunks = -(-length // width)
+        count = -(-chunks // -(-slots // width))
+        shape = count, -(-chunks // count), width
+        padding = 0, shape[0] * shape[1] * width - length
+        rows = jnp.pad(self.line.rows, padding).reshape(shape)
+        reach = jnp.pad(self.line.reach, padding, constant_values=-1).reshape(shape)
+        return _Tile(jnp.concatenate([jnp.roll(rows[:, -1:], 1, 0), rows], 1), reach)
+
+    def by_row(self, tiled: jax.Array) -> list[jax.Array]:
+        """[tiles, chunks, width, ...] -> [rows, ...] for each round."""
+        return [_take(tiled.reshape(-1, *tiled.shape[3:]), slots) for slots in self.line.slots]
+
+    def queries_and_keys(self, tile: _Tile) -> tuple[jax.Array, Sequence[jax.Array]]:
+        if self.k is None:
+            queries = self.at(self.q, tile.rows)
+            return queries[1:], _pair(unit_length(queries))
+        return self.at(self.q, tile.rows[1:]), _pair(self.at(self.k, tile.rows))
+
+    def scores(self, tile: _Tile, queries: jax.Array, keys: Sequence[jax.Array]) -> jax.Array:
+        is_seen = self.band.gaps() <= tile.reach[..., None]
+        return jnp.where(is_seen, _fold(self.band, queries, keys), HIDDEN)
+
+    def dropped(self, tile: _Tile, square: jax.Array) -> jax.Array:
+        if self.noise is None:
+            return square
+        bits = stir(self.at(self.noise.bits, tile.rows[1:])[..., None], self.band.gaps())
+        return drop(square, bits, self.noise.rate)
+
+    def attend(self, slots: int) -> tuple[jax.Array, jax.Array]:
+        """The outputs and their log-sum-exps."""
+
+        def visit(tile: _Tile) -> tuple[jax.Array, jax.Array, jax.Array]:
+            scores = self.scores(tile, *self.queries_and_keys(tile))
+            peak = scores.max(-1)
+            weights = jnp.exp(scores - peak[..., None])
+            used = _unfold(self.band, self.dropped(tile, weights))
+            return _weigh(used, _pair(self.at(self.v, tile.rows))), peak, weights.sum(-1)
+
+        mixed, peaks, totals = map(self.by_row, jax.lax.map(visit, self.tiles(slots)))
+        peak = functools.reduce(jnp.maximum, peaks)
+        shares = [jnp.exp(p - peak) for p in peaks]
+        total = sum(share * t for share, t in zip(shares, totals, strict=True))
+        out = sum((share / total)[:, None] * m for share, m in zip(shares, mixed, strict=True))
+        alone = peak == HIDDEN
+        # A lone query's huge log-sum-exp makes all its weights 0 in the backward pass.
+        log_total = jnp.where(alone, -HIDDEN, peak + jnp.log(total))
+        return jnp.where(alone[:, None], self.part(self.v), out), log_total
+
+    def pull_back(
+        self, slots: int, d_out: jax.Array, baseline: jax.Array, log_total: jax.Array
+    ) -> tuple[Any, ...]:
+        """The gradients of q, k and v."""
+
+        def visit(from_next: Any, tile: _Tile) -> tuple[Any, Any]:
+            (queries, keys), rows = self.queries_and_keys(tile), tile.rows[1:]
+            d_mixed, values = self.at(d_out, rows), _pair(self.at(self.v, tile.rows))
+            weights = jnp.exp(self.scores(tile, queries, keys) - _take(log_total, rows)[..., None])
+            d_weights = self.dropped(tile, _fold(self.band, d_mixed, values))
+            d_scores = _unfold(
+                self.band, weights * (d_weights - self.at(baseline, rows)[..., None])
+            )
+            used = _unfold(self.band, self.dropped(tile, weights))
+            d_q = _weigh(d_scores, keys)
+            d_k, k_over = _to_keys(d_scores, queries, from_next[0])
+            d_v, v_over = _to_keys(used, d_mixed, from_next[1])
+            if self.k is not None:
+                return (k_over, v_over), (d_q, d_k, d_v)
+            (d_more,) = jax.vjp(unit_length, queries.astype(jnp.float32))[1](d_k)
+            return (k_over, v_over), (d_q + d_more, None, d_v)
+
+        nothing = jnp.zeros((1, self.band.width, self.q.shape[-1]), jnp.float32)
+        _, tiled = jax.lax.scan(visit, (nothing, nothing), self.tiles(slots), reverse=True)
+        d_q, d_k, d_v = jax.tree.map(lambda g: functools.reduce(jnp.add, self.by_row(g)), tiled)
+        return d_q, d_k, d_v + jnp.where(log_total[:, None] == -HIDDEN, self.part(d_out), 0)
+
+
+def _forward(
+    band: Band, q: jax.Array, k: jax.Array | None, v: jax.Array, line: Line, noise: Noise | None
+) -> tuple[jax.Array, Any]:
+    def of_head(out: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+        head = _Head(band, line, noise, q, k, v, index)
+        own, log_total = _for_backend(head.attend, line)
+        return head.with_part(out, own), log_total
+
+    out, log_totals = jax.lax.scan(of_head, jnp.zeros_like(v), jnp.arange(q.shape[2]))
+    return out, (q, k, v, line, noise, out, log_totals)
+
+
+def _backward(band: Band, saved: Any, d_out: jax.Array) -> tuple[Any, ...]:
+    *qkv, line, noise, out, log_totals = saved
+    baselines = (d_out.astype(jnp.float32) * out).sum(-1)
+
+    # A head's gradients take the place of its inputs, which nothing reads again.
+    def of_head(qkv: Any, index: jax.Array) -> tuple[Any, None]:
+        head = _Head(band, line, noise, qkv[0], qkv[1], qkv[2], index)
+        grads = _for_backend(
+            lambda slots: head.pull_back(slots, d_out, baselines, log_totals[index]), line
+        )
+        return jax.tree.map(head.with_part, qkv, grads), None
+
+    return *jax.lax.scan(of_head, tuple(qkv), jnp.arange(out.shape[2]))[0], None, None
+
+
+banded_attention.defvjp(_forward, _backward)
+
+
+def _for_backend(with_tiles_of: Callable[[int], Any], line: Line) -> Any:
+    if line.rows.shape[1] <= min(TILE_SLOTS.values()):
+        return with_tiles_of(line.rows.shape[1])  # Each choice would have to be traced.
+    choices = {name: functools.partial(with_tiles_of, size) for name, size in TILE_SLOTS.items()}
+    return jax.lax.platform_dependent(**choices)
 
 
 def _take(x: jax.Array, index: jax.Array) -> jax.Array:
     return jnp.asarray(x).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _rows(x: jax.Array, index: jax.Array) -> jax.Array:
-    return _take(x.reshape(-1, x.shape[-1]), index)
-
-
-def _by_row(tiled: jax.Array, line: Line) -> list[jax.Array]:
-    """[tiles, chunks, width, ...] -> [rows, ...] for each round."""
-    return [_take(tiled.reshape(-1, *tiled.shape[3:]), slots) for slots in line.slots]
+def _pair(chunks: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each chunk of a tile, and the chunk before it."""
+    return chunks[1:], chunks[:-1]
 
 
 def _dot(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -149,60 +281,6 @@ def _weigh(squares: Sequence[jax.Array], pair: Sequence[jax.Array]) -> jax.Array
     return _dot("nij,njd->nid", squares[0], pair[0]) + _dot("nij,njd->nid", squares[1], pair[1])
 
 
-def _scores(band: Band, q: jax.Array, keys: Sequence[jax.Array], reach: jax.Array) -> jax.Array:
-    return jnp.where(band.gaps() <= reach[..., None], _fold(band, q, keys), HIDDEN)
-
-
-def _dropped(band: Band, square: jax.Array, tile: _Tile, noise: Noise | None) -> jax.Array:
-    if noise is None:
-        return square
-    return drop(square, stir(_take(noise.bits, tile.rows)[..., None], band.gaps()), noise.rate)
-
-
-def _forward(
-    band: Band, q: jax.Array, k: jax.Array, v: jax.Array, line: Line, noise: Noise | None
-) -> tuple[jax.Array, Any]:
-    def visit(tile: _Tile) -> tuple[jax.Array, jax.Array, jax.Array]:
-        scores = _scores(band, _rows(q, tile.rows), tile.pair(k), tile.reach)
-        peak = scores.max(-1)
-        weights = jnp.exp(scores - peak[..., None])
-        mixed = _weigh(_unfold(band, _dropped(band, weights, tile, noise)), tile.pair(v))
-        return mixed, peak, weights.sum(-1)
-
-    mixed, peaks, totals = (_by_row(x, line) for x in jax.lax.map(visit, _tiles(band, line)))
-    peak = functools.reduce(jnp.maximum, peaks)
-    shares = [jnp.exp(p - peak) for p in peaks]
-    total = sum(share * t for share, t in zip(shares, totals, strict=True))
-    out = sum((share / total)[:, None] * m for share, m in zip(shares, mixed, strict=True))
-    alone = peak == HIDDEN
-    out = jnp.where(alone[:, None], v.reshape(len(alone), -1), out).astype(v.dtype).reshape(v.shape)
-    # A lone query's huge log-sum-exp makes all its weights 0 in the backward pass.
-    log_total = jnp.where(alone, -HIDDEN, peak + jnp.log(total))
-    return out, (q, k, v, line, noise, out, log_total)
-
-
-def _backward(band: Band, saved: Any, d_out: jax.Array) -> tuple[Any, ...]:
-    q, k, v, line, noise, out, log_total = saved
-    baseline = (d_out.astype(jnp.float32) * out).sum(-1).ravel()
-
-    def visit(from_next: Any, tile: _Tile) -> tuple[Any, Any]:
-        queries, d_mixed, keys = _rows(q, tile.rows), _rows(d_out, tile.rows), tile.pair(k)
-        scores = _scores(band, queries, keys, tile.reach)
-        weights = jnp.exp(scores - _take(log_total, tile.rows)[..., None])
-        d_weights = _dropped(band, _fold(band, d_mixed, tile.pair(v)), tile, noise)
-        d_scores = _unfold(band, weights * (d_weights - _take(baseline, tile.rows)[..., None]))
-        used = _unfold(band, _dropped(band, weights, tile, noise))
-        d_k, k_over = _to_keys(d_scores, queries, from_next[0])
-        d_v, v_over = _to_keys(used, d_mixed, from_next[1])
-        return (k_over, v_over), (_weigh(d_scores, keys), d_k, d_v)
-
-    nothing = jnp.zeros((1, band.width, q.shape[-1]), jnp.float32)
-    _, grads = jax.lax.scan(visit, (nothing, nothing), _tiles(band, line), reverse=True)
-    d_q, d_k, d_v = (functools.reduce(jnp.add, _by_row(g, line)).reshape(q.shape) for g in grads)
-    d_v += jnp.where((log_total == -HIDDEN).reshape(*v.shape[:-1], 1), d_out, 0)
-    return d_q.astype(q.dtype), d_k.astype(k.dtype), d_v.astype(v.dtype), None, None
-
-
 def _to_keys(
     squares: Sequence[jax.Array], x: jax.Array, from_next: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
@@ -210,6 +288,3 @@ def _to_keys(
     first chunk owes to the tile before."""
     own, before = (_dot("nji,nid->njd", square.swapaxes(1, 2), x) for square in squares)
     return own + jnp.concatenate([before[1:], from_next]), before[:1]
-
-
-banded_attention.defvjp(_forward, _backward)

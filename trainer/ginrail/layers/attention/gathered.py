@@ -9,6 +9,11 @@ from ginrail.core import decode_capacity, set_state, state
 HIDDEN = -1e30
 
 
+def unit_length(x: jax.Array) -> jax.Array:
+    squares = jnp.square(x.astype(jnp.float32)).sum(-1, keepdims=True)
+    return (x * jax.lax.rsqrt(squares + 1e-12)).astype(x.dtype)
+
+
 def scores_of(q: jax.Array, keys: jax.Array, visible: jax.Array) -> jax.Array:
     """[..., d] and [..., n, d] -> float32 [..., n]."""
     scores = jnp.einsum("...d,...nd->...n", q, keys, preferred_element_type=jnp.float32)

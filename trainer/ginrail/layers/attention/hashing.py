@@ -12,6 +12,8 @@ from ginrail.errors import UsageError
 
 # Hashing costs in proportion to the sum of the factors, so more buckets than this are factored.
 MAX_UNFACTORED = 64
+# Hashed at once. The rotations of all rows can outweigh the activations.
+TILE_ROWS = 8192
 
 
 def bucket_factors(n_buckets: int | Sequence[int]) -> tuple[int, ...]:
@@ -42,9 +44,16 @@ def rotations(n_hashes: int, d_head: int, factors: Sequence[int]) -> jax.Array:
 
 def buckets_of(x: jax.Array, rotation: jax.Array, factors: Sequence[int]) -> jax.Array:
     """[..., d] -> [rounds, ...]: the nearest of the rotated axes and their opposites."""
-    rows = jax.lax.stop_gradient(x).reshape(-1, x.shape[-1]).astype(jnp.float32)
+    rows = jax.lax.stop_gradient(x).reshape(-1, x.shape[-1])
+    count = -(-len(rows) // TILE_ROWS)
+    tiles = jnp.pad(rows, [(0, -len(rows) % count), (0, 0)]).reshape(count, -1, x.shape[-1])
+    buckets = jax.lax.map(lambda tile: _hashed(tile, rotation, factors), tiles).swapaxes(0, 1)
+    return buckets.reshape(len(rotation), -1)[:, : len(rows)].reshape(-1, *x.shape[:-1])
+
+
+def _hashed(rows: jax.Array, rotation: jax.Array, factors: Sequence[int]) -> jax.Array:
     # With rows on the last axis, the reductions below work on whole vectors.
-    turned = jnp.einsum("rdf,nd->rfn", rotation, rows)
+    turned = jnp.einsum("rdf,nd->rfn", rotation, rows.astype(jnp.float32))
     buckets, start = jnp.int32(0), 0
     for factor in factors:
         half = factor // 2
@@ -53,7 +62,7 @@ def buckets_of(x: jax.Array, rotation: jax.Array, factors: Sequence[int]) -> jax
         is_nearest = jnp.abs(part) == jnp.abs(part).max(1, keepdims=True)
         buckets = buckets * factor + jnp.where(is_nearest, side, factor - 1).min(1)
         start += half
-    return buckets.reshape(-1, *x.shape[:-1])
+    return buckets
 
 
 def sort_by_bucket(buckets: jax.Array, n_buckets: int) -> tuple[jax.Array, jax.Array]:

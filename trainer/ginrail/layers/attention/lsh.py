@@ -60,13 +60,14 @@ class LSHAttention:
         band, line = Band(self.chunk_len, nearest=1), self._line_up(q, mask)
         noise = None if rate is None else Noise.shared_across_chunks(q, band, rate)
         if self.hard_k is None:
-            return banded_attention(band, q, k, v, line, noise)
-        fixed_q, fixed_k = jax.lax.stop_gradient((q, k))
-        best = remember(lambda: self._best(*banded_scores(band, fixed_q, fixed_k, line)))
+            return banded_attention(band, q, None, v, line, noise)
+        best = remember(lambda: self._best(*banded_scores(band, jax.lax.stop_gradient(q), line)))
         queries, keys, values = (x.reshape(-1, x.shape[-1]) for x in (q, k, v))
         weights = jax.nn.softmax(scores_of(queries, keys[best], best >= 0))
         if noise is not None:
-            weights = drop(weights, stir(noise.bits[:, None], jnp.arange(self.hard_k)), noise.rate)
+            weights = drop(
+                weights, stir(noise.bits.reshape(-1, 1), jnp.arange(self.hard_k)), noise.rate
+            )
         return jnp.where(best[:, :1] >= 0, mix(weights, values[best]), values).reshape(v.shape)
 
     def decode(self, q: jax.Array, k: jax.Array, v: jax.Array, position: jax.Array) -> jax.Array:

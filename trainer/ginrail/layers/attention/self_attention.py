@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import ClassVar, Protocol, runtime_checkable
 
 import jax
-import jax.numpy as jnp
 
 from ginrail.core import child, mode
 from ginrail.core.variables import Initializer
 from ginrail.errors import UsageError
+from ginrail.layers.attention.gathered import unit_length
 from ginrail.layers.dense import FAN_IN, Dense
 from ginrail.layers.dropout import active_rate
 from ginrail.layers.positions import positions, rotate
@@ -68,7 +68,7 @@ class SelfAttention:
 
         q, v = project("query", self.rotary), project("value", False)
         if self.pattern.shares_keys:
-            k = _unit_length(q)  # which scales the scores as 1 / sqrt(d_head) would
+            k = unit_length(q)  # which scales the scores as 1 / sqrt(d_head) would
         else:
             q, k = q * d_head**-0.5, project("key", self.rotary)
         rate = active_rate("attention_dropout_rate", self.pattern.dropout)
@@ -88,8 +88,3 @@ def head_size(features: int, n_heads: int, d_head: int | None) -> int:
             "Change n_heads, or set d_head."
         )
     return d_head or features // n_heads
-
-
-def _unit_length(x: jax.Array) -> jax.Array:
-    squares = jnp.square(x.astype(jnp.float32)).sum(-1, keepdims=True)
-    return (x * jax.lax.rsqrt(squares + 1e-12)).astype(x.dtype)

@@ -1,0 +1,1 @@
+"""ginrail beside its peers. Start with run.py."""

@@ -1,0 +1,150 @@
+"""Measures ginrail beside its peers, and prints the tables of docs/performance.md.
+
+usage: scripts/run python scripts/benchmarks/run.py [--rounds=3] [--text=FILE] [PART ...]
+
+The parts are steps, others, gpt, precision, longest, decoding, overhead and starting; by default
+all. Figures are kept in the folder, so that parts can be run at different times.
+"""
+
+import argparse
+import importlib.metadata
+import json
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import processes
+import tables
+from processes import HERE, ours, peer, timed, train
+
+# For each workload, the steps of one run, warm-up included.
+STEPS = {"r4k": 14, "r4k_deep": 5, "r16k": 6, "r64k": 4, "t256": 14}
+BFLOAT16 = "--gin.Trainer.precision=bfloat16"
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+
+
+class Parts:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._options = options
+
+    def steps(self) -> dict[str, Any]:
+        """In each round every contestant runs once, and the order turns from round to round."""
+        plugins = {d.name.lower().replace("_", "-") for d in importlib.metadata.distributions()}
+        extras = [x for x in ("cuda12", "cuda13") if f"jax-{x}-plugin" in plugins]
+        extras += ["tpu"] if self._options.tpu else []
+        jax = f"jax[{','.join(extras)}]=={importlib.metadata.version('jax')}"
+        python = processes.environment(
+            self._options.folder / "jax", sys.executable, ["trax==1.4.1", "flax", "optax", jax]
+        )
+        runs: dict[str, Any] = {name: {} for name in STEPS}
+        ceilings = []
+        for turn in range(self._options.rounds):
+            for name, steps in STEPS.items():
+                entrants = [
+                    ("ginrail", ours, name, steps),
+                    ("Trax", peer, python, "with_trax.py", name, steps),
+                ]
+                if name == "t256":
+                    entrants.append(("Flax NNX", peer, python, "with_flax.py", name, steps))
+                elif name != "r4k_deep":
+                    entrants.append(("ginrail, bfloat16", ours, name, steps, BFLOAT16))
+                for who, run, *arguments in entrants[:: (-1) ** turn]:
+                    runs[name].setdefault(who, []).append(run(*arguments))
+                    print(name, who, runs[name][who][-1], file=sys.stderr, flush=True)
+                ceilings.append(self._inside("ceiling"))
+        return {"runs": runs, "ceilings": ceilings, "flops": self._inside("flops", *STEPS)}
+
+    def others(self) -> dict[str, Any]:
+        """The PyTorch Reformers are far slower, so they run once, chiefly for their memory."""
+        return {
+            name: {
+                who: peer(self._torch(), "with_torch.py", name, steps, key)
+                for key, who in {"hf": "Hugging Face", "other": "reformer-pytorch"}.items()
+            }
+            for name, steps in {"r4k": 4, "r16k": 2, "r64k": 1}.items()
+        }
+
+    def gpt(self) -> list[dict[str, float]]:
+        results = []
+        for _ in range(self._options.rounds):
+            with tempfile.TemporaryDirectory() as folder:
+                text = self._options.text or Path(folder, "text")
+                if not self._options.text:
+                    sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+                    text.write_text("".join(file.read_text() for file in sources)[:1_115_394])
+                a = train(f"{folder}/run", "--config=transformer_shakespeare.gin", f"--data={text}")
+                b = timed(self._torch(), HERE / "peers/small_gpt.py", text, folder)
+            losses = {"loss": a.output["loss"], "torch_loss": b.output["loss"]}
+            results.append({"seconds": a.seconds, "torch_seconds": b.seconds, **losses})
+        return results
+
+    def precision(self) -> list[dict[str, float]]:
+        results = []
+        for flags in ([], [BFLOAT16]):
+            with tempfile.TemporaryDirectory() as folder:
+                ended = train(folder, "--config=reformer.gin", *flags)
+            figures = {name: ended.output[name] for name in ("loss", "bits_per_byte")}
+            results.append(figures | {"seconds": ended.seconds, "mib": ended.mib})
+        return results
+
+    def longest(self) -> dict[str, float]:
+        return ours("r4k", 1, "--gin.SEQ_LEN=524288", "--gin.LSHAttention.n_buckets=16384")
+
+    def decoding(self) -> dict[str, float]:
+        return self._inside("decoding")
+
+    def overhead(self) -> dict[str, list[float]]:
+        return self._inside("overhead")
+
+    def starting(self) -> dict[str, list[float]]:
+        helping = [
+            timed(Path(sys.executable).with_name("train"), "--help").seconds for _ in range(5)
+        ]
+        flags = (
+            "--config=reformer.gin",
+            "--gin.Trainer.log_every=1",
+            "--gin.Trainer.eval_examples=8",
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            runs = [
+                train(folder, *flags, f"--gin.Trainer.steps={n}", cached=True) for n in range(1, 6)
+            ]
+        return {"help": helping, "resume": [run.output["rows"][1]["time"] for run in runs[2:]]}
+
+    def _torch(self) -> Path:
+        packages = ["torch==2.13.0"], ["transformers", "reformer-pytorch"]
+        return processes.environment(
+            self._options.folder / "torch", self._options.torch_python, *packages
+        )
+
+    def _inside(self, *arguments: str) -> Any:
+        return timed(sys.executable, HERE / "inside.py", *arguments, **HUGE_PAGES).output
+
+
+def main() -> None:
+    names = [name for name in vars(Parts) if not name.startswith("_")]
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", metavar="PART", help="or `none`, to print alone")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--folder", type=Path, default=Path("runs/benchmarks"))
+    parser.add_argument("--text", type=Path, help="for gpt; by default, some Python source")
+    parser.add_argument("--torch_python", default=sys.executable, help="the Python for PyTorch")
+    parser.add_argument("--tpu", action="store_true", help="give the peers JAX for a TPU")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - {*names, "none"}:
+        parser.error(f"no part {min(unknown)}")
+    options.folder.mkdir(parents=True, exist_ok=True)
+    for name in [name for name in options.parts or names if name != "none"]:
+        (options.folder / f"{name}.json").write_text(json.dumps(getattr(Parts(options), name)()))
+    found = {file.stem: json.loads(file.read_text()) for file in options.folder.glob("*.json")}
+    print(tables.describe(found))
+    if "steps" in found:
+        tables.plot(found, options.folder / "scaling.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,122 @@
+"""The benchmark's figures, as Markdown and as a plot."""
+
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+LENGTHS = {"r4k": 4096, "r16k": 16384, "r64k": 65536}
+
+
+def describe(found: dict[str, Any]) -> str:
+    lines = []
+    if "steps" in found:
+        head = (
+            "workload",
+            "trainer",
+            "s/step",
+            "speed over Trax",
+            "peak MiB",
+            "compile s",
+            "of ceiling",
+        )
+        lines += [*_table(head, _steps(found)), ""]
+    return "\n".join([*lines, *_table(("measure", "figure"), _others(found))])
+
+
+def plot(found: dict[str, Any], file: Path) -> None:
+    figure, runs = Figure((10, 3.6), layout="constrained"), _runs(found)
+    time, memory = figure.subplots(1, 2)
+    for who in runs["r4k"]:
+        speeds = [1e6 * _median(runs[name][who], "step") / n for name, n in LENGTHS.items()]
+        time.plot(list(LENGTHS.values()), speeds, "o-", label=who)
+        memory.plot(list(LENGTHS.values()), [_median(runs[x][who], "mib") for x in LENGTHS], "o-")
+    for axes, title in [(time, "microseconds per token"), (memory, "peak MiB")]:
+        axes.set(title=title, xlabel="tokens", xscale="log", ylim=(0, None))
+        axes.set_xticks(list(LENGTHS.values()), [f"{n:,}" for n in LENGTHS.values()])
+        axes.minorticks_off()
+        axes.grid(alpha=0.25)
+    figure.legend(loc="outside upper center", ncols=5, frameon=False)
+    figure.savefig(file, dpi=90)
+
+
+def _steps(found: dict[str, Any]) -> Iterator[Sequence[str]]:
+    for name, entrants in _runs(found).items():
+        for who, runs in entrants.items():
+            ratios = [a["step"] / b["step"] for a, b in zip(entrants["Trax"], runs, strict=False)]
+            dtype = "bfloat16" if "bfloat16" in who else "float32"
+            best = found["steps"]["flops"][name] / _median(found["steps"]["ceilings"], dtype)
+            yield (
+                name,
+                who,
+                f"{_median(runs, 'step'):.2f}",
+                "" if who == "Trax" else _spread(ratios),
+                f"{_median(runs, 'mib'):,.0f}",
+                ""
+                if who in found.get("others", {}).get(name, {})
+                else f"{_median(runs, 'compile'):.1f}",
+                f"{best / _median(runs, 'step'):.0%}" if "ginrail" in who else "",
+            )
+
+
+def _others(found: dict[str, Any]) -> Iterator[Sequence[str]]:
+    if steps := found.get("steps"):
+        for dtype in ("float32", "bfloat16"):
+            yield (
+                f"the ceiling in {dtype}, GFLOP/s",
+                _spread([x[dtype] / 1e9 for x in steps["ceilings"]], 0),
+            )
+        short, long = (steps["runs"][name]["ginrail"] for name in ("r4k", "r64k"))
+        ratios = [b["step"] / 16 / a["step"] for a, b in zip(short, long, strict=True)]
+        yield "time per token at 65,536 over that at 4,096", _spread(ratios)
+    if runs := found.get("gpt"):
+        yield (
+            "nanoGPT's recipe, speed over PyTorch",
+            _spread([x["torch_seconds"] / x["seconds"] for x in runs]),
+        )
+        yield (
+            "its seconds and loss, and PyTorch's",
+            "{seconds:.0f} s, {loss:.3f}; {torch_seconds:.0f} s, {torch_loss:.3f}".format(
+                **runs[-1]
+            ),
+        )
+    for dtype, run in zip(["float32", "bfloat16"], found.get("precision", []), strict=False):
+        yield (
+            f"reformer.gin in {dtype}",
+            "{bits_per_byte:.3f} bits/byte, {seconds:.0f} s, {mib:,.0f} MiB".format(**run),
+        )
+    if run := found.get("longest"):
+        yield "one step of 524,288 tokens", f"{run['step']:.0f} s, {run['mib'] / 1024:.2f} GiB"
+    if run := found.get("decoding"):
+        yield (
+            "a token at position 1,000 and at 16,000",
+            " and ".join(f"{1e3 * x:.2f} ms" for x in run.values()),
+        )
+    if run := found.get("overhead"):
+        ratios = [a / b for a, b in zip(run["trainer"], run["bare"], strict=True)]
+        yield "the Trainer's time over the bare step's", _spread(ratios, 3)
+    if run := found.get("starting"):
+        yield "`train --help`, seconds", _spread(run["help"])
+        yield "a resume to the end of its first step, seconds", _spread(run["resume"])
+
+
+def _runs(found: dict[str, Any]) -> dict[str, dict[str, list[dict[str, float]]]]:
+    return {
+        name: entrants | {who: [run] for who, run in found.get("others", {}).get(name, {}).items()}
+        for name, entrants in found["steps"]["runs"].items()
+    }
+
+
+def _median(runs: Iterable[dict[str, float]], name: str) -> float:
+    return statistics.median(run[name] for run in runs)
+
+
+def _spread(values: Sequence[float], digits: int = 2) -> str:
+    middle, low, high = (f"{f(values):.{digits}f}" for f in (statistics.median, min, max))
+    return f"{middle} ({low} to {high})" if len(values) > 1 else middle
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+    return [f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows]]
