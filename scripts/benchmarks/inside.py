@@ -1,23 +1,31 @@
 """Measurements that need JAX in the process. run.py starts each in one of its own."""
 
+import contextlib
 import json
+import re
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ginrail.background import started
 from ginrail.config import load_config
 from ginrail.core import transform
+from ginrail.data import Text
+from ginrail.data.batches import Position, training_batches
+from ginrail.data.sources import Share
 from ginrail.decoding import Decoder
 from ginrail.training import Trainer
 from ginrail.training.plan import count_flops, example_batch
 from ginrail.training.program import Program
+from ginrail.training.trainer import rehearse
 
 
 def seconds(action: Callable[[], Any]) -> float:
@@ -70,14 +78,20 @@ def decoding() -> dict[str, float]:
 
 
 def overhead() -> dict[str, list[float]]:
-    """Seconds for 50 steps of reformer.gin: by the Trainer, with its logging and one checkpoint,
-    and by the bare compiled step. They take turns, since a machine's speed drifts."""
+    """Seconds for 50 steps of reformer.gin: by the Trainer, with its logging and a checkpoint, and
+    by the bare compiled step. Those two use 8 tokens, or a machine's drift would swamp the
+    difference; 'full' is the bare step at its real length."""
+    short = _taking_turns(["SEQ_LEN=8", "Trainer.steps=526"])
+    return short | {"full": _taking_turns(["Trainer.steps=76"])["bare"]}
+
+
+def _taking_turns(bindings: list[str]) -> dict[str, list[float]]:
     times: dict[str, list[float]] = {"trainer": [], "bare": []}
-    load_config("reformer.gin", ["Trainer.steps=226", "Trainer.eval_every=1000"])
+    load_config("reformer.gin", [*bindings, "Trainer.eval_every=1000", "Trainer.eval_examples=8"])
     spare = Trainer()
     program, first, entries = (
         Program(spare, jax.devices()),
-        spare.rehearse(),
+        rehearse(spare),
         spare.nontrainable_params,
     )
     states, resumed = [program.initialize(first.shapes, first.batch, None)], [0.0]
@@ -88,9 +102,11 @@ def overhead() -> dict[str, list[float]]:
         return states[0]
 
     def take_turns(history: Any, step: int) -> dict[str, float]:
-        """As a schedule, which runs between steps. Halfway between saves, none is under way."""
+        """As a schedule, which runs between steps. It lets a save end, and counts it."""
         if step % 50 == 25:
             jax.block_until_ready(trainer.variables)
+            while any(Path(folder).glob("checkpoints/*tmp*")):
+                time.sleep(0.001)
             if step > 25:
                 times["trainer"].append(time.perf_counter() - resumed[0])
                 times["bare"].append(seconds(lambda: bare(50)))
@@ -102,6 +118,18 @@ def overhead() -> dict[str, list[float]]:
         trainer = Trainer(output_dir=folder, schedule=[*spare.schedule, take_turns])
         trainer.train()
     return times
+
+
+def corpus(path: str) -> dict[str, float]:
+    """Seconds to the first batch, and the most memory that no file backs."""
+    peak, start = 0, time.perf_counter()
+    batch = started(lambda: next(training_batches(Text(path).load(), Share(8), 0, Position())))
+    while True:
+        heap = re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())
+        peak = max(peak, int(heap[0]))
+        with contextlib.suppress(TimeoutError):
+            batch.result(0.01)
+            return {"seconds": time.perf_counter() - start, "mib": peak / 1024}
 
 
 if __name__ == "__main__":

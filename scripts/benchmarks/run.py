@@ -2,8 +2,8 @@
 
 usage: scripts/run python scripts/benchmarks/run.py [--rounds=3] [--text=FILE] [PART ...]
 
-The parts are steps, others, gpt, precision, longest, decoding, overhead and starting; by default
-all. Figures are kept in the folder, so that parts can be run at different times.
+The parts are steps, others, gpt, precision, longest, decoding, overhead, starting and corpus; by
+default all. Figures are kept in the folder, so parts can be run at different times.
 """
 
 import argparse
@@ -72,8 +72,7 @@ class Parts:
             with tempfile.TemporaryDirectory() as folder:
                 text = self._options.text or Path(folder, "text")
                 if not self._options.text:
-                    sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-                    text.write_text("".join(file.read_text() for file in sources)[:1_115_394])
+                    text.write_text(_some_text())
                 a = train(f"{folder}/run", "--config=transformer_shakespeare.gin", f"--data={text}")
                 b = timed(self._torch(), HERE / "peers/small_gpt.py", text, folder)
             losses = {"loss": a.output["loss"], "torch_loss": b.output["loss"]}
@@ -113,14 +112,34 @@ class Parts:
             ]
         return {"help": helping, "resume": [run.output["rows"][1]["time"] for run in runs[2:]]}
 
+    def corpus(self) -> dict[str, list[dict[str, float]]]:
+        """A first and a second start on text of each size, in MB."""
+        block, results = (_some_text().encode() * 2)[: 10**6], {}
+        for size in (1, 100, 1000):
+            with tempfile.TemporaryDirectory() as folder:
+                with Path(folder, "text").open("wb") as file:
+                    file.writelines([block] * size)
+                results[str(size)] = [
+                    self._inside("corpus", f"{folder}/text", GINRAIL_CACHE=folder) for _ in range(2)
+                ]
+        return results
+
     def _torch(self) -> Path:
         packages = ["torch==2.13.0"], ["transformers", "reformer-pytorch"]
         return processes.environment(
             self._options.folder / "torch", self._options.torch_python, *packages
         )
 
-    def _inside(self, *arguments: str) -> Any:
-        return timed(sys.executable, HERE / "inside.py", *arguments, **HUGE_PAGES).output
+    def _inside(self, *arguments: str, **environment: str) -> Any:
+        return timed(
+            sys.executable, HERE / "inside.py", *arguments, **HUGE_PAGES, **environment
+        ).output
+
+
+def _some_text() -> str:
+    """As long as Tiny Shakespeare."""
+    sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    return "".join(file.read_text() for file in sources)[:1_115_394]
 
 
 def main() -> None:

@@ -95,8 +95,11 @@ def _others(found: dict[str, Any]) -> Iterator[Sequence[str]]:
             " and ".join(f"{1e3 * x:.2f} ms" for x in run.values()),
         )
     if run := found.get("overhead"):
-        ratios = [a / b for a, b in zip(run["trainer"], run["bare"], strict=True)]
-        yield "the Trainer's time over the bare step's", _spread(ratios, 3)
+        extra = [a - b for a, b in zip(run["trainer"], run["bare"], strict=True)]
+        yield "the Trainer's overhead, %", _spread([100 * x / run["full"][0] for x in extra], 1)
+    for size, (first, second) in found.get("corpus", {}).items():
+        figures = f"{first['seconds']:.2f} s and {second['seconds']:.2f} s; {first['mib']:.0f} MiB"
+        yield f"{size} MB of text: two starts to a batch; heap", figures
     if run := found.get("starting"):
         yield "`train --help`, seconds", _spread(run["help"])
         yield "a resume to the end of its first step, seconds", _spread(run["resume"])

@@ -8,6 +8,7 @@ import pytest
 from drills.processes import Process
 from ginrail import UsageError
 from ginrail.config.loading import load
+from ginrail.training.trainer import rehearse
 
 MODULE = """\
 import gin
@@ -41,7 +42,7 @@ def rehearsed(folder, lines, module=MODULE):
     trainer = config.trainer(output_dir=folder / "run")
     config.require_effect(trainer)
     with config.locating():
-        return trainer.rehearse()
+        return rehearse(trainer)
 
 
 def test_a_helper_that_is_only_called_takes_its_bindings(tmp_path):

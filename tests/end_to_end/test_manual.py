@@ -1,49 +1,68 @@
-"""The manual's code and configs."""
+"""The manual's commands, code and configs."""
 
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
-import jax
 import pytest
 
 from ginrail.config import load_config
 from ginrail.training import Trainer
-from ginrail.training.plan import example_batch
-from ginrail.training.program import Program
+from ginrail.training.trainer import rehearse
+from support import samples
 
 DOCS = Path(__file__).parents[2] / "docs"
+# In this order, since later pages use the first one's runs. Blocks marked `text` aren't run.
+PAGES = ["first-day", "configs", "data", "models", "after-training"]
 
 
-def blocks(page, language):
-    found = re.findall(r"^```(\w*)\n(.*?)^```", (DOCS / page).read_text(), re.M | re.S)
-    return [text for kind, text in found if kind == language]
+def blocks(page):
+    return re.findall(r"^```(\w*)\n(.*?)^```", (DOCS / f"{page}.md").read_text(), re.M | re.S)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["configs.md", "data.md", "models.md"])
-def test_a_page_s_python_runs(tmp_path, page):
-    subprocess.run(
-        [sys.executable, "-c", "\n".join(blocks(page, "python"))], cwd=tmp_path, check=True
-    )
-    assert list(tmp_path.glob("runs/*/checkpoints/20"))
+def test_a_new_user_s_day_and_the_other_pages_run_as_written(tmp_path):
+    (tmp_path / "my.txt").write_text("\n".join(samples.sentences(1000)))
+    (tmp_path / "other.txt").write_text("\n".join(samples.sentences(300, 1)).title())
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    environment["XLA_FLAGS"] = ""
+    for language, text in [block for page in PAGES for block in blocks(page)]:
+        if name := re.match(r"# (\S+\.\w+)\n", text):
+            (tmp_path / name[1]).write_text(text)
+        elif command := {"sh": ["sh", "-exc"], "python": [sys.executable, "-c"]}.get(language):
+            subprocess.run([*command, text], cwd=tmp_path, env=environment, check=True)
+    assert "Resumes" in (tmp_path / "report.html").read_text()
+    assert "mean_logit" in (tmp_path / "runs/own/metrics.jsonl").read_text()
+    assert (tmp_path / "runs/own/steps.txt").read_text().split()[-1] == "30"
 
 
-@pytest.mark.parametrize("page", ["configs.md", "schedules.md"])
+@pytest.mark.parametrize("page", ["configs", "schedules"])
 def test_a_page_s_config_builds_its_model(tmp_path, page):
-
-    (text,) = blocks(page, "")
+    (text,) = [text for language, text in blocks(page) if language == "gin"]
     (tmp_path / "page.gin").write_text(text)
     load_config(tmp_path / "page.gin")
-    trainer = Trainer()
-    assert (
-        Program(trainer, jax.devices()).shapes(example_batch(trainer)).count_parameters() > 10_000
-    )
+    assert rehearse(Trainer(output_dir=tmp_path)).shapes.count_parameters() > 10_000
+
+
+def test_no_page_has_commands_that_nothing_runs():
+    for page in {file.stem for file in DOCS.glob("*.md")} - set(PAGES):
+        assert not {language for language, _ in blocks(page)} & {"sh", "python", ""}, page
+
+
+def test_every_link_leads_somewhere():
+    for file in [DOCS.parent / "README.md", *DOCS.glob("*.md")]:
+        for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", file.read_text()):
+            page = file.parent / target if target else file
+            assert page.exists(), (file.name, target)
+            if anchor:
+                heads = re.findall(r"^#+ (.*)", page.read_text().lower(), re.M)
+                assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in heads], (
+                    anchor
+                )
 
 
 def test_every_binding_of_the_trainer_is_in_the_manual():
     manual = (DOCS / "configs.md").read_text()
-    assert [name for name in Trainer.__dataclass_fields__ if f"`{name}`" not in manual] == [
-        "output_dir"
-    ]
+    assert [name for name in Trainer.__dataclass_fields__ if f"`{name}`" not in manual] == []

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from ginrail.config import load_config
 from ginrail.decoding import Sampler
 from ginrail.inference import load
 from ginrail.training import Trainer
+from ginrail.training.trainer import rehearse
 from support import samples
 
 WITHOUT_GINRAIL = """
@@ -41,6 +43,7 @@ def trained(config, data, *bindings, steps=2):
 
 def assert_exports(model, *inputs):
     model.export("export")
+    assert b"ginrail/layers" not in Path("export/forward.jax").read_bytes()
     np.savez("inputs.npz", *inputs)
     subprocess.run([sys.executable, "-c", WITHOUT_GINRAIL], check=True)
     np.testing.assert_allclose(np.load("output.npy"), model.predict(*inputs), atol=1e-4)
@@ -63,7 +66,7 @@ def test_a_reformer_s_export_runs_alone_loads_and_starts_another_run(home):
     with pytest.raises(UsageError, match="isn't empty"):
         model.export("run")
     load_config("reformer_tiny.gin", ["Trainer.init_from=export"], "text.txt")
-    given, _ = Trainer(output_dir="tuned").rehearse().gift
+    given, _ = rehearse(Trainer(output_dir="tuned")).gift
     assert all(np.array_equal(given.params[k], x) for k, x in model.variables.params.items())
     weights = home / "export/weights.safetensors"
     weights.write_bytes(weights.read_bytes()[:-1] + b"!")

@@ -77,16 +77,20 @@ def test_outputs_and_gradients_equal_brute_force(pattern, length, masked, monkey
     # Padding at the start of one example; two documents and padding in the other.
     groups = np.stack([np.arange(length) >= 5, np.digitize(np.arange(length), [9, 25]) % 3 + 1])
     mask = groups if masked else None
-    counts = brute_force(pattern, q, k, groups * masked)
+
+    def keys(q, k):
+        return q / (q**2).sum(-1, keepdims=True) ** 0.5 if pattern.shares_keys else k
+
+    counts = brute_force(pattern, q, keys(q, k), groups * masked)
     model = transform(lambda *qkv: pattern.attend(*qkv, mask, None))
 
     def with_gradients(function):
-        y, pull_back = jax.vjp(function, q, k, v)
+        y, pull_back = jax.vjp(lambda q, k, v: function(q, keys(q, k), v), q, k, v)
         return y, pull_back(weights)
 
     variables = jax.eval_shape(model.init, KEY, q, k, v)
     y, gradients = jax.jit(lambda: with_gradients(lambda *x: model.apply(variables, None, *x)[0]))()
-    assert_close(y, weigh(np, counts, q, k, v))
+    assert_close(y, weigh(np, counts, q, keys(q, k), v))
     assert_close(gradients, with_gradients(lambda *x: weigh(jnp, counts, *x))[1], 1e-4)
 
 
@@ -97,12 +101,13 @@ def test_dropout_is_unbiased_and_has_the_right_gradient(pattern):
     q, k, v, direction = (normal(1024, 24, 1, 4, seed=seed) / 2 for seed in range(4))
     model = transform(lambda *qkv: pattern.attend(*qkv, None, jnp.float32(0.3)))
     variables = jax.eval_shape(model.init, KEY, q, k, v)
-    attend = jax.jit(lambda k, v: model.apply(variables, KEY, q, k, v, mode="train")[0])
-    ones = attend(k, np.ones_like(v))
+    attend = jax.jit(lambda *qkv: model.apply(variables, KEY, *qkv, mode="train")[0])
+    ones = attend(q, k, np.ones_like(v))
     assert abs(ones.mean() - 1) < 0.015 and ones.std() > 0.1
 
     def along(t):
-        return (attend(k + t * direction, v + t * direction) * direction).mean()
+        longer = q * (1 + t * direction[..., :1])  # which stays in its bucket
+        return (attend(longer, k + t * direction, v + t * direction) * direction).mean()
 
     assert_close(jax.jit(jax.grad(along))(0.0), (along(0.02) - along(-0.02)) / 0.04, 2e-4)
 

@@ -7,6 +7,7 @@ from ginrail import UsageError
 from ginrail.core import transform
 from ginrail.data import Bytes, Characters, Text
 from ginrail.optim import MultifactorSchedule
+from ginrail.training.trainer import rehearse
 from ginrail_models import MLP, RecurrentLM
 from support.checks import assert_close
 from support.toys import points, toy_trainer
@@ -71,14 +72,14 @@ def test_the_vocabulary_comes_along_and_another_is_refused(tmp_path):
 
     trainer("base", "abc ", Characters()).train()
     base = {"init_from": str(tmp_path / "base")}
-    assert trainer("new", "cd ", Characters(), **base).rehearse().splits.kept == {
+    assert rehearse(trainer("new", "cd ", Characters(), **base)).splits.kept == {
         "characters.json": (tmp_path / "base/tokenizer/characters.json").read_bytes()
     }
     for other in (Bytes(), Characters(99)):
         with pytest.raises(UsageError, match="another tokenizer"):
             trainer("new", "cd ", other, **base).train()
     skipping = trainer("new", "cd ", Bytes(), init_skip=["tokenizer", "embedding"], **base)
-    assert "embedding/table" not in skipping.rehearse().gift[0].params
+    assert "embedding/table" not in rehearse(skipping).gift[0].params
 
 
 def test_the_average_is_what_is_evaluated_and_leaves_training_alone(tmp_path, base):

@@ -10,12 +10,13 @@ from ginrail.data.mixture import leading
 from ginrail.data.tokenizers import END, PADDING, Vocabulary
 from ginrail.training import Trainer
 from ginrail.training.rehearsal import Rehearsal
+from ginrail.training.trainer import rehearse
 
 EXAMPLES, CHARACTERS = 2, 160
 
 
 def preview(trainer: Trainer) -> dict[str, Any]:
-    rehearsal = trainer.rehearse()
+    rehearsal = rehearse(trainer)
     batch, kept = rehearsal.batch, rehearsal.splits.kept
     tokenizer = getattr(leading(trainer.data), "tokenizer", None)
     vocabulary = tokenizer and tokenizer.open(kept.get(tokenizer.file_name, b""))

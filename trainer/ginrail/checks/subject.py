@@ -10,6 +10,7 @@ import numpy as np
 from ginrail.core import Variables, transform
 from ginrail.data.batches import Batch
 from ginrail.training import Trainer
+from ginrail.training.trainer import rehearse
 
 EXAMPLES, MAX_TOKENS = 2, 1024
 # Of an output's difference, as a share of the largest output.
@@ -27,7 +28,7 @@ class NotApplicable(Exception):
 class Subject:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.model = trainer, transform(trainer.model)
-        batch = trainer.rehearse().batch
+        batch = rehearse(trainer).batch
         shifted = [index for index, x in enumerate(batch.inputs) if _is_shifted(x, batch)]
         # The input of which the target is the next token, if there is one.
         self.history = shifted[0] if shifted else None

@@ -18,6 +18,7 @@ from ginrail.config.values import expanded, with_checked_values, with_known_name
 from ginrail.errors import UsageError
 from ginrail.training import Trainer
 from ginrail.training.run_folder import RunFolder
+from ginrail.training.trainer import rehearse
 from ginrail.user_code import explained
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -55,7 +56,7 @@ class Config:
         if not theirs:
             return
         with self.locating():
-            trainer.rehearse()
+            rehearse(trainer)
         operative = gin.operative_config_str(max_line_length=1000)
         for binding in theirs:
             scope = rf"{re.escape(binding.scope)}/(\S*/)?" if binding.scope else r"(\S*/)?"

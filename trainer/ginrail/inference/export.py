@@ -15,6 +15,7 @@ from ginrail.paths import write_whole
 from ginrail.training import Trainer, exported
 from ginrail.training.run_folder import RunFolder
 from ginrail.training.state import TrainState
+from ginrail.training.trainer import record_of
 from ginrail.user_code import explained
 
 FORWARD = "forward.jax"
@@ -42,7 +43,7 @@ def write_export(
         exported.write_weights(folder, variables)
         write_whole(folder.path / FORWARD, forward)
         folder.write_config(config, RunFolder(trainer.output_dir).kept())
-        exported.write_record(folder, replace(trainer._record, inputs=inputs), variables)
+        exported.write_record(folder, replace(record_of(trainer), inputs=inputs), variables)
 
 
 def _forward(trainer: Trainer, variables: Variables, example: Sequence[np.ndarray]) -> bytes:
@@ -70,4 +71,11 @@ def _forward(trainer: Trainer, variables: Variables, example: Sequence[np.ndarra
     ]
     weights = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in state.by_name().items()}
     exporter = jax.export.export(jax.jit(forward), platforms=["cpu", "cuda", "tpu"])
-    return bytes(exporter(weights, *shapes).serialize())
+    # Otherwise the file would hold the paths of the source code on this machine.
+    setting = "jax_traceback_in_locations_limit"
+    before = getattr(jax.config, setting)
+    jax.config.update(setting, 0)
+    try:
+        return bytes(exporter(weights, *shapes).serialize())
+    finally:
+        jax.config.update(setting, before)

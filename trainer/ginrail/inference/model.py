@@ -27,6 +27,7 @@ from ginrail.training.outline import Outline
 from ginrail.training.recipe import Checkpoint
 from ginrail.training.run_folder import RunFolder
 from ginrail.training.starting import config_text
+from ginrail.training.trainer import record_of
 
 _BATCH = 32
 
@@ -144,7 +145,7 @@ class TrainedModel:
             np.zeros(
                 (1, *([length] if length and len(x["shape"]) == 1 else x["shape"])), x["dtype"]
             )
-            for x in self._trainer._record.inputs
+            for x in record_of(self._trainer).inputs
         ]
 
     def _padded(self, texts: Sequence[str]) -> Iterator[tuple[list[int], np.ndarray]]:

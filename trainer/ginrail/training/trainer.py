@@ -79,14 +79,6 @@ class Trainer(Recipe):
         name, entries = self._program.controls.entry_for(key), self.nontrainable_params
         return np.full(value.shape, entries[name], value.dtype) if name in entries else value
 
-    def rehearse(self) -> Rehearsal:
-        """Loads the data and traces the model in both modes. Nothing is compiled or written."""
-        if self._rehearsed is None:
-            self._rehearsed = Rehearsal.of(self, self._program)
-            with explained("The model can't be evaluated"):
-                self._program.trace_evaluation(self._rehearsed.shapes, self._rehearsed.batch)
-        return self._rehearsed
-
     def restore(self, checkpoint: Checkpoint = "latest") -> None:
         """Reads the weights of 'latest', 'best' or a step, for `variables` and `evaluate`."""
         checkpoint = checked("The checkpoint", checkpoint, Checkpoint)
@@ -217,3 +209,19 @@ class Trainer(Recipe):
         if self._state is None:
             self.restore()
         return cast(TrainState, self._state)
+
+
+# For the commands. They aren't methods, which would make them part of the permanent interface.
+
+
+def rehearse(trainer: Trainer) -> Rehearsal:
+    """Loads the data and traces the model in both modes. Nothing is compiled or written."""
+    if trainer._rehearsed is None:
+        rehearsal = trainer._rehearsed = Rehearsal.of(trainer, trainer._program)
+        with explained("The model can't be evaluated"):
+            trainer._program.trace_evaluation(rehearsal.shapes, rehearsal.batch)
+    return trainer._rehearsed
+
+
+def record_of(trainer: Trainer) -> Record:
+    return trainer._record

@@ -98,14 +98,14 @@ def banded_scores(band: Band, q: jax.Array, line: Line) -> tuple[jax.Array, jax.
         head = _Head(band, line, None, q, None, q, index)
 
         def visit(tile: _Tile) -> tuple[jax.Array, jax.Array]:
-            rows = jnp.where(band.own(), *(x[:, None] for x in _pair(tile.rows)))
+            rows = jnp.where(band.own(), tile.rows[1:, None], tile.rows[:-1, None])
             return head.scores(tile, *head.queries_and_keys(tile)), rows * q.shape[2] + index
 
         found = jax.lax.map(visit, head.tiles(TILE_SLOTS["cpu"]))
         return [jnp.concatenate(head.by_row(x), -1) for x in found]
 
-    scores, ids = jax.lax.map(of_head, jnp.arange(q.shape[2]))
-    return tuple(x.swapaxes(0, 1).reshape(-1, x.shape[-1]) for x in (scores, ids))  # type: ignore[return-value]
+    scores, ids = (x.swapaxes(0, 1) for x in jax.lax.map(of_head, jnp.arange(q.shape[2])))
+    return scores.reshape(-1, scores.shape[-1]), ids.reshape(-1, ids.shape[-1])
 
 
 class _Tile(NamedTuple):

@@ -75,16 +75,19 @@ class LSHAttention:
             raise UsageError(
                 "The published form of LSH can't decode. Unset LSHAttention.published."
             )
-        keys, values = cached("keys", k, position, None), cached("values", v, position, None)
+        # Side by side, since a long decoding spends its time fetching them from memory.
+        cache = cached("keys_and_values", jnp.concatenate([k, v], -1), position, None)
         seen = self._visit_buckets(q, position)
 
-        def at(cache: jax.Array, seen: jax.Array) -> jax.Array:
-            return jnp.take_along_axis(cache, jnp.maximum(seen, 0)[..., None], axis=2)
+        def at(seen: jax.Array) -> list[jax.Array]:
+            found = jnp.take_along_axis(cache, jnp.maximum(seen, 0)[..., None], 2, mode="clip")
+            return jnp.split(found, 2, -1)
 
         if self.hard_k is not None:
-            seen = self._best(scores_of(q, at(keys, seen), seen >= 0), seen)
-        weights = jax.nn.softmax(scores_of(q, at(keys, seen), seen >= 0))
-        return jnp.where((seen >= 0).any(-1, keepdims=True), mix(weights, at(values, seen)), v)
+            seen = self._best(scores_of(q, at(seen)[0], seen >= 0), seen)
+        keys, values = at(seen)
+        weights = jax.nn.softmax(scores_of(q, keys, seen >= 0))
+        return jnp.where((seen >= 0).any(-1, keepdims=True), mix(weights, values), v)
 
     @property
     def _factors(self) -> tuple[int, ...]:
