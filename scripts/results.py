@@ -52,7 +52,10 @@ ENTRIES = [
     Entry(
         "ntm_copy",
         figures.logged("bit_error_rate", "{:.2%} of bits wrong"),
-        runs={"NTM": (), "LSTM": ["--gin.Transducer.layer=@LSTM()", "--gin.LSTM.features=256"]},
+        runs={
+            **{f"NTM, seed {seed}": [f"--gin.Trainer.seed={seed}"] for seed in range(3)},
+            "LSTM": ["--gin.Transducer.layer=@LSTM()", "--gin.LSTM.features=256"],
+        },
     ),
     Entry("lenet_bn", ACCURACY, [FASHION]),
     Entry("resnet", ACCURACY, [FASHION]),

@@ -132,6 +132,12 @@ def test_names_are_numbered_once_and_a_sorted_file_holds_out_every_class(tmp_pat
         other.load(splits.kept)
 
 
+def test_names_that_look_alike_are_pointed_out(tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\na,pos\nb,neg\nc,Pos.")
+    (note,) = LabelledText(str(tmp_path / "a.csv"), tokenizer=Characters()).load().notes
+    assert note.startswith("'Pos.' and 'pos' are two classes")
+
+
 def test_parallel_files_and_a_table_give_the_same_pairs(tmp_path):
     pairs = [(f"one {n}", f"eins, {n}") for n in range(20)]
     (tmp_path / "two").mkdir()
@@ -202,6 +208,7 @@ def test_an_array_of_objects_is_never_unpickled(tmp_path):
         (LabelledText, "a.csv", 'text,label\n"' + "a\n" * 600, ":2: This record has over"),
         (Text, "a.jsonl", '{"text": "a"}\n{"text": "b"', ":2: .*one whole JSON object"),
         (Text, "a.jsonl", '{"text": "a"}\n{"txt": "b"}', ":2: There is no column 'text'"),
+        (LabelledText, "a.csv", "text,label\n,1\n,0", ":2: 'text' is empty throughout"),
         (Text, "a.jsonl", '{"text": null}', ":1: 'text' is null"),
         (Text, "a.jsonl", "[" * 900, ":1: .*one whole JSON object"),
         (Text, "a.jsonl", "\n" + "a" * 2000, ":2: This record has over"),

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from drills.processes import Process, losses, rows, saved_steps, train
+from ginrail.sweeps import slurm
 from support import samples
 from support.sandbox import with_no_route_out
 from support.servers import ask, start_postgres, start_slurm, until
@@ -172,6 +173,14 @@ def test_two_sweeps_share_a_study_in_postgres_and_one_outlives_the_other(home):
     said = [(p.stdout + p.stderr).encode() for p in (refused, *pair, *again)]
     written = [file.read_bytes() for file in home.rglob("*") if file.is_file()]
     assert not any(b"s3cr" in content for content in said + written)
+
+
+def test_a_slurm_job_ends_when_its_sweep_s_lease_lapses(home, monkeypatch):
+    monkeypatch.setattr(slurm, "LEASE_SECONDS", 1)
+    (home / "lease").write_text("owner 1")
+    flags = ["--config=my.gin", f"--output_dir={home}/trial", "--gin.STEPS=1000000"]
+    assert slurm.run_trial(flags, home, home / "lease", "owner") == 75
+    assert not ask("pgrep", "-f", f"{home}/trial")
 
 
 @pytest.mark.slow

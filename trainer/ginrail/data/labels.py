@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -53,6 +54,19 @@ def names_in(kept: Kept) -> list[str]:
         return json.loads(kept[FILE_NAME])["names"] if FILE_NAME in kept else []
     except (ValueError, KeyError, TypeError):
         raise UsageError(f"The run's {FILE_NAME} is damaged. Restore it.") from None
+
+
+def look_alikes(kept: Kept) -> list[str]:
+    """Notes on names such as 'pos' and 'Pos.', which may be one class, or two as in an alphabet."""
+    firsts: dict[str, str] = {}
+    notes = []
+    for name in names_in(kept):
+        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
+        if (first := firsts.setdefault(plain, name)) != name:
+            notes.append(
+                f"'{first}' and '{name}' are two classes. If they are one, spell them alike."
+            )
+    return notes
 
 
 def extent(classes: np.ndarray, place_of: Callable[[int], str]) -> Extent:

@@ -162,7 +162,7 @@ class LabelledText:
             whole,
             kept={**kept, **kept_names},
             extents=[_extent(tokens, rows), labels.extent(classes, lambda i: rows[i].where)],
-            notes=reader.notes,
+            notes=[*reader.notes, *labels.look_alikes(kept_names)],
         )
 
     def tokens_of(self, text: str, vocabulary: Vocabulary) -> list[int]:
@@ -189,6 +189,11 @@ def _read(
         rows += (Row(where, tuple(map(str.strip, values))) for where, values in part)
         if len(rows) == before:
             raise UsageError(f"{name}:1: The data is empty. Add examples, or name other data.")
+        for place, (binding, column) in enumerate(columns.items()):
+            if not any(row.values[place] for row in rows[before:]):
+                raise UsageError(
+                    f"{rows[before].where}: '{column}' is empty throughout. Check {binding}."
+                )
         counts.append(len(rows))
     return rows, counts[0] if len(counts) > 1 else None, origin
 

@@ -53,5 +53,5 @@ def loaded(data: Any, kept: Kept) -> Splits:
     for note in splits.notes[:_MOST_NOTES]:
         warn(note)
     if len(splits.notes) > _MOST_NOTES:
-        warn(f"So were those of {len(splits.notes) - _MOST_NOTES} more file(s).")
+        warn(f"The data has {len(splits.notes) - _MOST_NOTES} more of the kind.")
     return splits
