@@ -10,7 +10,7 @@ TEXT, IDX = "--data=text.txt", "--data=idx"
 SMALL_REFORMER = [TEXT, "--gin.SEQ_LEN=32", "--gin.ReformerLM.n_layers=2"]
 SMALL_REFORMER += ["--gin.ReformerLM.d_model=16", "--gin.ReformerLM.d_ff=16"]
 SMALL = {
-    **{f"bench_r{size}": SMALL_REFORMER for size in ("4k", "4k_deep", "16k", "64k")},
+    "bench_r4k": SMALL_REFORMER,
     "bench_t256": [TEXT, "--gin.SEQ_LEN=32", "--gin.TransformerLM.n_layers=1"],
     "flow_images": [IDX, "--gin.ImageFlow.depth=1"],
     "gru_lm": [TEXT, "--gin.GRU.features=16"],
@@ -34,7 +34,10 @@ SMALL = {
 
 
 def test_no_shipped_config_is_left_out():
-    assert set(SMALL) == {path.stem for path in SHIPPED.glob("*.gin")}
+    # These only resize bench_r4k.gin, which making them small would undo.
+    assert {*SMALL, "bench_r4k_deep", "bench_r16k", "bench_r64k"} == {
+        path.stem for path in SHIPPED.glob("*.gin")
+    }
 
 
 @pytest.mark.slow

@@ -73,6 +73,7 @@ def held():
     return [state for state in states if state and "Z" not in state]
 
 
+@pytest.mark.slow
 def test_a_grid_compiles_once_and_its_best_config_trains_as_it_is(home):
     cache = {
         "JAX_COMPILATION_CACHE_DIR": home / "cache",
