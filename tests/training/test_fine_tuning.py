@@ -85,7 +85,7 @@ def test_the_vocabulary_comes_along_and_another_is_refused(tmp_path):
 def test_the_average_is_what_is_evaluated_and_leaves_training_alone(tmp_path, base):
     trainer = toy_trainer(tmp_path / "ema", ema_decay=0.8, checkpoint_every=1, keep_checkpoints=10)
     result = trainer.train()
-    assert losses(tmp_path / "ema") == losses(tmp_path / "base")
+    assert_close(losses(tmp_path / "ema"), losses(tmp_path / "base"), 1e-6)  # another program
     kernels = [saved_arrays(tmp_path / "ema", n)["params/head/kernel"] for n in range(1, 11)]
     expected = np.average(kernels, 0, 0.8 ** np.arange(9, -1, -1))
     assert_close(trainer.variables.params["head/kernel"], expected)
