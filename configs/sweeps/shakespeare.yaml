@@ -1,4 +1,4 @@
-# 16 settings of gru_lm.gin, each to its end.
-MultifactorSchedule.constant: [1e-2, 3e-3, 1e-3, 3e-4]
-AdamW.weight_decay: [0.1, 1.0]
-RecurrentLM.dropout: [0.0, 0.2]
+# 16 schedules for gru_lm.gin, each to its end.
+MultifactorSchedule.constant: [3e-2, 1e-2, 3e-3, 1e-3]
+MultifactorSchedule.warmup_steps: [10, 50]
+MultifactorSchedule.cosine_floor: [0.05, 0.5]

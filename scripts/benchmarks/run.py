@@ -20,7 +20,8 @@ import tables
 from processes import HERE, ours, peer, timed, train
 
 # For each workload, the steps of one run, warm-up included.
-STEPS = {"r4k": 14, "r4k_deep": 5, "r16k": 6, "r64k": 4, "t256": 14}
+STEPS = {"r4k": 12, "r4k_deep": 4, "r16k": 5, "r64k": 4, "t256": 12}
+SLOW = {"r4k_deep", "r64k"}
 BFLOAT16 = "--gin.Trainer.precision=bfloat16"
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
@@ -30,7 +31,7 @@ class Parts:
         self._options = options
 
     def steps(self) -> dict[str, Any]:
-        """In each round every contestant runs once, and the order turns from round to round."""
+        """The order turns from round to round, and slow workloads sit out every other one."""
         plugins = {d.name.lower().replace("_", "-") for d in importlib.metadata.distributions()}
         extras = [x for x in ("cuda12", "cuda13") if f"jax-{x}-plugin" in plugins]
         extras += ["tpu"] if self._options.tpu else []
@@ -42,6 +43,8 @@ class Parts:
         ceilings = []
         for turn in range(self._options.rounds):
             for name, steps in STEPS.items():
+                if name in SLOW and turn % 2:
+                    continue
                 entrants = [
                     ("ginrail", ours, name, steps),
                     ("Trax", peer, python, "with_trax.py", name, steps),
@@ -63,12 +66,12 @@ class Parts:
                 who: peer(self._torch(), "with_torch.py", name, steps, key)
                 for key, who in {"hf": "Hugging Face", "other": "reformer-pytorch"}.items()
             }
-            for name, steps in {"r4k": 4, "r16k": 2, "r64k": 1}.items()
+            for name, steps in {"r4k": 3, "r16k": 2, "r64k": 1}.items()
         }
 
     def gpt(self) -> list[dict[str, float]]:
         results = []
-        for _ in range(self._options.rounds):
+        for _ in range(0, self._options.rounds, 2):
             with tempfile.TemporaryDirectory() as folder:
                 text = self._options.text or Path(folder, "text")
                 if not self._options.text:

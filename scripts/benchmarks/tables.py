@@ -69,7 +69,7 @@ def _others(found: dict[str, Any]) -> Iterator[Sequence[str]]:
                 _spread([x[dtype] / 1e9 for x in steps["ceilings"]], 0),
             )
         short, long = (steps["runs"][name]["ginrail"] for name in ("r4k", "r64k"))
-        ratios = [b["step"] / 16 / a["step"] for a, b in zip(short, long, strict=True)]
+        ratios = [b["step"] / 16 / a["step"] for a in short for b in long]
         yield "time per token at 65,536 over that at 4,096", _spread(ratios)
     if runs := found.get("gpt"):
         yield (
