@@ -138,6 +138,7 @@ def test_a_poor_trial_is_stopped_early(home, rule):
     sweep(text, "--gin.STEPS=200").ends(0)
     assert [row["state"] for row in table()] == ["complete", "pruned"]
     assert rows(home / "out/trials/001")[-1]["step"] == int(table()[1]["steps"]) < 200
+    assert saved_steps(home / "out/trials/001")[-1] == int(table()[1]["steps"])
 
 
 @pytest.mark.slow

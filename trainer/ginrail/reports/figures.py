@@ -30,7 +30,9 @@ class Curves:
             *(("eval", x) for x in evaluated),
             *(("train", x) for x in shown),
         ]
-        self.height = _PANEL_HEIGHT * _rows(len(self._panels)) + _LINE_HEIGHT * (2 + len(runs) // 4)
+        self._across = max(1, 150 // (8 + max((len(run.name) for run in runs), default=0)))
+        legend = _LINE_HEIGHT * (2 + len(runs) // self._across)
+        self.height = _PANEL_HEIGHT * _rows(len(self._panels)) + legend
 
     def draw(self, figure: Any) -> None:
         colours = matplotlib.color_sequences["tab10" if len(self._runs) <= 10 else "tab20"]
@@ -60,7 +62,7 @@ class Curves:
                 [*handles, Line2D([], [], color="grey", linestyle=":")],
                 [*names, "resumed"],
             )
-        figure.legend(handles, names, loc="outside upper center", ncols=4, frameon=False)
+        figure.legend(handles, names, loc="outside upper center", ncols=self._across, frameon=False)
 
 
 class Effects:

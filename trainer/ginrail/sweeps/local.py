@@ -20,7 +20,8 @@ class Job(Protocol):
     def status(self) -> int | None:
         """As `train` exits, with a signal as a negative number; None while it runs."""
 
-    def stop(self, at_once: bool) -> None: ...
+    def stop(self) -> None:
+        """Asks it to save and end."""
 
 
 class Share(NamedTuple):
@@ -50,11 +51,12 @@ class LocalJob:
             return status if time.monotonic() - self._ended_at > 2 else None
         return status
 
-    def stop(self, at_once: bool) -> None:
+    def stop(self) -> None:
         self._process.terminate()
-        if at_once:
-            self._process.kill()
-            self._process.wait()
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
 
 
 class LocalExecutor:

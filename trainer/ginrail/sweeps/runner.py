@@ -28,6 +28,7 @@ class _Running:
     last_step: int
     watch: Watch
     job: Job
+    is_pruned: bool = False
     restarts: int = 0
     step_at_restart: int = 0
 
@@ -92,12 +93,15 @@ class Runner:
         running = self._running[worker]
         status, watch, number = running.job.status(), running.watch, running.trial.number
         for step, value in watch.new_evaluations():
-            if self.study.should_stop(number, step, value) and watch.step < running.last_step:
-                running.job.stop(at_once=True)
-                watch.new_evaluations()
-                return self._end(worker, "pruned")
+            if running.is_pruned or not self.study.should_stop(number, step, value):
+                continue
+            if watch.step < running.last_step:
+                running.is_pruned = True
+                running.job.stop()  # It saves first, so that `eval` and `sample` work on it.
         if status is None:
             return False
+        if running.is_pruned:
+            return self._end(worker, "pruned")
         if status in (Interrupted.exit_status, -signal.SIGTERM):
             running.restarts = 1 + (
                 running.restarts if watch.step <= running.step_at_restart else 0
@@ -117,7 +121,8 @@ class Runner:
 
     def _end(self, worker: int, state: str, cause: str = "") -> bool:
         running = self._running.pop(worker)
-        self.study.end(running.trial.number, state, running.watch.step, running.watch.value, cause)
+        watch = running.watch
+        self.study.end(running.trial.number, state, watch.steps_taken, watch.value, cause)
         return True
 
     def _live(self, results: list[Result]) -> list[Result]:
@@ -126,7 +131,7 @@ class Runner:
 
     def _stop(self) -> None:
         for running in self._running.values():
-            running.job.stop(at_once=False)
+            running.job.stop()
         for running in self._running.values():
             while running.job.status() is None:
                 self.executor.keep_alive()

@@ -77,7 +77,7 @@ class _SlurmJob:
             return 1
         return Interrupted.exit_status
 
-    def stop(self, at_once: bool) -> None:
+    def stop(self) -> None:
         subprocess.run(["scancel", self._job.job_id], capture_output=True)
 
 
@@ -89,7 +89,7 @@ def run_trial(flags: Sequence[str], folder: Path, lease: Path, owner: str) -> in
             if (now := lease.read_text()) != seen:
                 seen, seen_at = now, time.monotonic()
         if time.monotonic() - seen_at > LEASE_SECONDS or not seen.startswith(owner):
-            job.stop(at_once=True)
+            job.kill()
             return Interrupted.exit_status
         time.sleep(0.5)
     return status

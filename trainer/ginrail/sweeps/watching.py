@@ -22,6 +22,12 @@ class Watch:
     def value(self) -> float | None:
         return self.evaluations[max(self.evaluations)] if self.evaluations else None
 
+    @property
+    def steps_taken(self) -> int:
+        """A stopped trial saves at a step that it may not have logged."""
+        names = [path.name for path in self._folder.glob("checkpoints/*")]
+        return max([self.step, *(int(name) for name in names if name.isdecimal())])
+
     def new_evaluations(self) -> list[tuple[int, float]]:
         new = []
         for row in self._new_rows():
