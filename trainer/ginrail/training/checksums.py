@@ -16,8 +16,9 @@ class Summary(NamedTuple):
 
 
 def summarize(arrays: Arrays) -> dict[str, Summary]:
-    # One call for each, since arrays of one shape then share a compilation.
-    return jax.device_get({name: _summary(x) for name, x in sorted(arrays.items())})
+    # One call for each, since arrays of one shape then share a compilation. And one at a time:
+    # on CPUs, a long queue of programs that each reduce over devices can deadlock.
+    return {name: jax.device_get(_summary(x)) for name, x in sorted(arrays.items())}
 
 
 def table_of(arrays: Arrays) -> dict[str, dict[str, Any]]:
