@@ -14,6 +14,7 @@ from ginrail.core import child, constant, param, set_state, state
 from ginrail.layers import Constant, Dense
 from ginrail.training import record
 from ginrail.training.checksums import summarize
+from ginrail.training.devices import Sharded
 from support.toys import toy_trainer
 
 
@@ -125,3 +126,10 @@ def test_the_checksum_is_the_one_that_the_format_describes():
     words = np.ndenumerate(x.view(np.uint32))
     expected = sum(stir(stir(stir(1, i), j), int(word)) for (i, j), word in words) % 2**32
     assert summarize({"x": x})["x"].checksum == expected
+
+
+def test_many_sharded_arrays_are_summed_up_without_a_deadlock(devices):
+    devices(4)
+    rows = Sharded(jax.devices()).by_rows
+    arrays = {str(n): np.full((8, 64), n, np.float32) for n in range(500)}
+    assert summarize(jax.device_put(arrays, rows)) == summarize(arrays)
