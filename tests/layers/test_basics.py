@@ -1,4 +1,3 @@
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -80,12 +79,3 @@ def test_rotary_positions_multiply_by_a_complex_phase():
     phase = np.exp(1j * np.arange(7)[:, None, None] * 10_000.0 ** (-np.arange(4) / 4))
     turned = (x[..., :4] + 1j * x[..., 4:]) * phase
     assert_close(rotate(x, jnp.arange(7)), np.concatenate([turned.real, turned.imag], -1))
-
-
-def test_a_very_tall_product_and_its_gradient_are_right_in_parts(monkeypatch):
-    monkeypatch.setattr("ginrail.layers.dense.MAX_ROWS", 4)
-    x, model = normal(2, 6, 3), transform(Dense(5, bias=False))
-    variables = model.init(KEY, x)
-    y, pull_back = jax.vjp(lambda variables: model.apply(variables, None, x)[0], variables)
-    assert_close(y, x @ variables.params["kernel"])
-    assert_close(pull_back(y)[0].params["kernel"], np.einsum("bli,blo->io", x, y))

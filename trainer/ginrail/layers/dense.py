@@ -16,7 +16,6 @@ Activation = Literal["relu", "gelu", "silu", "tanh"]
 
 FAN_IN = VarianceScaling()
 _UNIT_NORMAL = Normal(1.0)
-MAX_ROWS = 2**16
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Dense:
         dtype = compute_dtype()
         kernel = param("kernel", (x.shape[-1], self.features), self.init)
         # As a plain matrix, the kernel's gradient needs no transposed copy of the input.
-        y = _product(x.reshape(-1, x.shape[-1]).astype(dtype), kernel.astype(dtype))
+        y = x.reshape(-1, x.shape[-1]).astype(dtype) @ kernel.astype(dtype)
         if self.bias:
             # In float32, where the gradient's sum is both exact and quick.
             y = (y + param("bias", (self.features,), Constant())).astype(dtype)
@@ -76,11 +75,3 @@ class FeedForward:
         hidden = child("up", Dense(self.hidden, self.bias, self.init))(x)
         hidden = getattr(jax.nn, self.activation)(hidden)
         return child("down", Dense(x.shape[-1], self.bias, self.output_init))(hidden)
-
-
-def _product(rows: jax.Array, kernel: jax.Array) -> jax.Array:
-    """In parts if it is very tall, since on a CPU the kernel's gradient copies its operands."""
-    if len(rows) <= MAX_ROWS or len(rows) % MAX_ROWS:
-        return rows @ kernel
-    parts = rows.reshape(-1, MAX_ROWS, len(kernel))
-    return jax.lax.map(lambda part: part @ kernel, parts).reshape(len(rows), -1)
