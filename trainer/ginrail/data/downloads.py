@@ -1,5 +1,6 @@
 """Letting TFDS download, but not back off for minutes where there is no network."""
 
+import logging
 import sys
 from typing import Any
 from unittest import mock
@@ -10,7 +11,7 @@ from ginrail.data.lazy_tensorflow import tensorflow_datasets
 from ginrail.errors import UsageError, first_line
 
 # For a server's first byte. The rest may take any time.
-ANSWER_SECONDS = 8
+ANSWER_SECONDS = 5
 
 
 def prepare(builder: Any) -> None:
@@ -25,6 +26,7 @@ def prepare(builder: Any) -> None:
             host = urlsplit(request.url).hostname
             raise ConnectionError(f"{host} gave no answer in {ANSWER_SECONDS} s") from None
 
+    logging.getLogger("urllib3").setLevel(logging.ERROR)  # It warns of each retry.
     if not sys.stderr.isatty():
         tensorflow_datasets().disable_progress_bar()
     try:
