@@ -13,6 +13,7 @@ from ginrail.core.frame import Arrays
 from ginrail.errors import UsageError
 from ginrail.paths import write_whole
 from ginrail.training import Trainer, exported
+from ginrail.training.record import described
 from ginrail.training.run_folder import RunFolder
 from ginrail.training.state import TrainState
 from ginrail.training.trainer import record_of
@@ -37,13 +38,13 @@ def write_export(
         raise UsageError(f"{folder.path} isn't empty. Export to a new folder, or remove that one.")
     with explained("The model can't be exported"):
         forward = _forward(trainer, variables, example)
-    inputs = [{"shape": x.shape[1:], "dtype": x.dtype.name} for x in example]
+    record = replace(record_of(trainer), inputs=described(example))
     with folder.writing():
         folder.path.mkdir(parents=True, exist_ok=True)
         exported.write_weights(folder, variables)
         write_whole(folder.path / FORWARD, forward)
         folder.write_config(config, RunFolder(trainer.output_dir).kept())
-        exported.write_record(folder, replace(record_of(trainer), inputs=inputs), variables)
+        exported.write_record(folder, record, variables)
 
 
 def _forward(trainer: Trainer, variables: Variables, example: Sequence[np.ndarray]) -> bytes:

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,6 +61,11 @@ class Record:
             raise ValueError("its record doesn't match its checksum")
         require_known_format(contents.pop("format_version"), where)
         return cls(position=Position(*contents.pop("position")), **contents)
+
+
+def described(inputs: Sequence[Any]) -> list[dict[str, Any]]:
+    """A batch's inputs, as `Record.inputs` holds them."""
+    return [{"shape": x.shape[1:], "dtype": x.dtype.name} for x in inputs]
 
 
 def require_known_format(version: int, where: Any, newest: int = FORMAT_VERSION) -> None:

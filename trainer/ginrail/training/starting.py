@@ -10,7 +10,7 @@ import numpy as np
 from ginrail.training import changes, console, hosts
 from ginrail.training.program import Program
 from ginrail.training.recipe import Recipe
-from ginrail.training.record import Record
+from ginrail.training.record import Record, described
 from ginrail.training.rehearsal import Rehearsal
 from ginrail.training.restoring import restore
 from ginrail.training.run_folder import RunFolder, devices_at_hand
@@ -60,7 +60,7 @@ class Start:
         with hosts.together():
             if hosts.is_primary():
                 folder.describe(config_text(), record.step, fingerprint, self.splits.kept)
-        inputs = [{"shape": x.shape[1:], "dtype": x.dtype.name} for x in self._batch.inputs]
+        inputs = described(self._batch.inputs)
         return state, replace(
             record, settings=self._settings, fingerprint=fingerprint, inputs=inputs
         )
