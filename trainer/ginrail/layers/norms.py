@@ -18,8 +18,7 @@ class LayerNorm:
     bias: bool = True
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = x.astype(jnp.float32)
-        x = RMSNorm(self.epsilon)(x - x.mean(-1, keepdims=True))
+        x = _normalised(x, self.epsilon, centred=True)
         return x + param("bias", x.shape[-1:], Constant()) if self.bias else x
 
 
@@ -30,9 +29,7 @@ class RMSNorm:
     epsilon: Positive = 1e-6
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = x.astype(jnp.float32)
-        x = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon)
-        return x * param("scale", x.shape[-1:], Constant(1.0))
+        return _normalised(x, self.epsilon, centred=False)
 
 
 @dataclass(frozen=True)
@@ -57,3 +54,14 @@ class BatchNorm:
                 set_state(name, self.momentum * running[name] + (1 - self.momentum) * value)
         scale = param("scale", features, Constant(1.0)) * jax.lax.rsqrt(variance + self.epsilon)
         return (x - mean) * scale + param("bias", features, Constant())
+
+
+def _normalised(x: jax.Array, epsilon: float, centred: bool) -> jax.Array:
+    # The backward pass would otherwise keep three arrays of the input's size, to save little.
+    @jax.checkpoint
+    def normalise(x: jax.Array, scale: jax.Array) -> jax.Array:
+        x = x.astype(jnp.float32)
+        x = x - x.mean(-1, keepdims=True) if centred else x
+        return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon) * scale
+
+    return normalise(x, param("scale", x.shape[-1:], Constant(1.0)))

@@ -90,20 +90,21 @@ class Steps:
         loss, norm = loss * scale, jnp.sqrt(squares.sum()) * scale
         if (limit := self._recipe.clip_norm) is not None:
             scale *= jnp.minimum(1, limit / norm)
-        gradients = jax.tree.map(lambda g: g * scale, gradients)
-
-        optimizer = self._controls.optimizer(moment.hyperparameters)
-        updates, optimizer_state = optimizer.update(gradients, old.optimizer, params)
-        params = optax.apply_updates(params, updates)
-        variables = replace(old.variables, params=old.variables.params | params, state=model_state)
-        new = TrainState(variables, optimizer_state, self._average(old, params, moment))
-
         states = jax.tree.leaves(jax.tree.map(_stayed_finite, model_state, old.variables.state))
         finite = jnp.hstack(
             [jnp.isfinite(loss), jnp.isfinite(squares), *states, jnp.isfinite(norm)]
         )
-        kept = jax.tree.map(lambda a, b: jnp.where(finite.all(), a, b), new, old)
-        return kept, Report(loss, weight, norm, finite)
+
+        def updated() -> TrainState:
+            optimizer = self._controls.optimizer(moment.hyperparameters)
+            scaled = jax.tree.map(lambda g: g * scale, gradients)
+            updates, optimizer_state = optimizer.update(scaled, old.optimizer, params)
+            new = optax.apply_updates(params, updates)
+            variables = replace(old.variables, params=old.variables.params | new, state=model_state)
+            return TrainState(variables, optimizer_state, self._average(old, new, moment))
+
+        # A branch updates in place. To choose between two states, XLA would copy the old one.
+        return jax.lax.cond(finite.all(), updated, lambda: old), Report(loss, weight, norm, finite)
 
     def evaluate(self, variables: Variables, moment: Moment, batch: Batch) -> dict[str, Total]:
         return self._layout.per_device(self._totals, ())(variables, moment, batch)[1]
