@@ -49,6 +49,10 @@ class Line(NamedTuple):
     slots: jax.Array  # [heads, rounds, rows]: the slot of each row
 
 
+# A head's number and its line.
+_Turn = tuple[jax.Array, Line]
+
+
 class Noise(NamedTuple):
     """Dropout on the attention weights."""
 
@@ -94,17 +98,17 @@ def banded_scores(band: Band, q: jax.Array, line: Line) -> tuple[jax.Array, jax.
     """The scores of all that each query sees, and those keys' indices among the queries:
     [batch x length x heads, rounds x width]."""
 
-    def of_head(index: jax.Array) -> list[jax.Array]:
-        head = _Head(band, line, None, q, None, q, index)
+    def of_head(turn: _Turn) -> list[jax.Array]:
+        head = _Head(band, *turn, None, q, None, q)
 
         def visit(tile: _Tile) -> tuple[jax.Array, jax.Array]:
             rows = jnp.where(band.own(), tile.rows[1:, None], tile.rows[:-1, None])
-            return head.scores(tile, *head.queries_and_keys(tile)), rows * q.shape[2] + index
+            return head.scores(tile, *head.queries_and_keys(tile)), rows * q.shape[2] + head.number
 
         found = jax.lax.map(visit, head.tiles(TILE_SLOTS["cpu"]))
         return [jnp.concatenate(head.by_row(x), -1) for x in found]
 
-    scores, ids = (x.swapaxes(0, 1) for x in jax.lax.map(of_head, jnp.arange(q.shape[2])))
+    scores, ids = (x.swapaxes(0, 1) for x in jax.lax.map(of_head, _turns(line)))
     return scores.reshape(-1, scores.shape[-1]), ids.reshape(-1, ids.shape[-1])
 
 
@@ -117,16 +121,12 @@ class _Head(NamedTuple):
     """One head of arrays of [batch, length, heads, ...], which stay where they are."""
 
     band: Band
-    lines: Line
+    number: jax.Array
+    line: Line  # this head's alone
     noise: Noise | None
     q: jax.Array
     k: jax.Array | None
     v: jax.Array
-    number: jax.Array
-
-    @property
-    def line(self) -> Line:
-        return jax.tree.map(lambda x: x[self.number], self.lines)
 
     def part(self, x: jax.Array) -> jax.Array:
         """[rows, ...]."""
@@ -222,12 +222,12 @@ class _Head(NamedTuple):
 def _forward(
     band: Band, q: jax.Array, k: jax.Array | None, v: jax.Array, line: Line, noise: Noise | None
 ) -> tuple[jax.Array, Any]:
-    def of_head(out: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
-        head = _Head(band, line, noise, q, k, v, index)
+    def of_head(out: jax.Array, turn: _Turn) -> tuple[jax.Array, jax.Array]:
+        head = _Head(band, *turn, noise, q, k, v)
         own, log_total = _for_backend(head.attend, line)
         return head.with_part(out, own), log_total
 
-    out, log_totals = jax.lax.scan(of_head, jnp.zeros_like(v), jnp.arange(q.shape[2]))
+    out, log_totals = jax.lax.scan(of_head, jnp.zeros_like(v), _turns(line))
     return out, (q, k, v, line, noise, out, log_totals)
 
 
@@ -236,17 +236,21 @@ def _backward(band: Band, saved: Any, d_out: jax.Array) -> tuple[Any, ...]:
     baselines = (d_out.astype(jnp.float32) * out).sum(-1)
 
     # A head's gradients take the place of its inputs, which nothing reads again.
-    def of_head(qkv: Any, index: jax.Array) -> tuple[Any, None]:
-        head = _Head(band, line, noise, qkv[0], qkv[1], qkv[2], index)
+    def of_head(qkv: Any, turn: _Turn) -> tuple[Any, None]:
+        head = _Head(band, *turn, noise, *qkv)
         grads = _for_backend(
-            lambda slots: head.pull_back(slots, d_out, baselines, log_totals[index]), line
+            lambda slots: head.pull_back(slots, d_out, baselines, log_totals[head.number]), line
         )
         return jax.tree.map(head.with_part, qkv, grads), None
 
-    return *jax.lax.scan(of_head, tuple(qkv), jnp.arange(out.shape[2]))[0], None, None
+    return *jax.lax.scan(of_head, tuple(qkv), _turns(line))[0], None, None
 
 
 banded_attention.defvjp(_forward, _backward)
+
+
+def _turns(line: Line) -> _Turn:
+    return jnp.arange(len(line.rows)), line
 
 
 def _for_backend(with_tiles_of: Callable[[int], Any], line: Line) -> Any:
