@@ -17,13 +17,9 @@ from ginrail.background import started
 from ginrail.core.frame import Arrays
 from ginrail.errors import RunFailure, Stop, first_line
 from ginrail.training import hosts
-from ginrail.training.checksums import summarize, table_of
+from ginrail.training.checksums import Damaged, table_of, verify
 from ginrail.training.record import Record
 from ginrail.training.state import TrainState
-
-
-class Damaged(Exception):
-    """A checkpoint can't be trusted."""
 
 
 class Saver:
@@ -109,9 +105,7 @@ def read_arrays(path: epath.Path, record: Record, wanted: Arrays) -> Arrays:
         arrays |= ocp.PyTreeCheckpointHandler().restore(path / "arrays", args=arguments)
         if absent := [name for name in plain if not isinstance(arrays.get(name), jax.Array)]:
             raise ValueError(f"it lacks '{absent[0]}'")
-    for name, summary in summarize(arrays).items():
-        if summary.checksum != record.arrays[name]["checksum"]:
-            raise Damaged(f"'{name}' doesn't match its checksum")
+    verify(arrays, record.arrays)
     return {
         name: jax.random.wrap_key_data(arrays[name]) if _is_key(x) else arrays[name]
         for name, x in wanted.items()

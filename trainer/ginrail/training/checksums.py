@@ -1,5 +1,6 @@
 """A checksum of each array, made where it lies: Orbax restores flipped bits without a word."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,15 +11,13 @@ from ginrail.core.keys import stir
 from ginrail.errors import Diverged
 
 
+class Damaged(Exception):
+    """What was stored can't be trusted."""
+
+
 class Summary(NamedTuple):
     checksum: Any
     finite: Any
-
-
-def summarize(arrays: Arrays) -> dict[str, Summary]:
-    # One call for each, since arrays of one shape then share a compilation. And one at a time:
-    # on CPUs, a long queue of programs that each reduce over devices can deadlock.
-    return {name: jax.device_get(_summary(x)) for name, x in sorted(arrays.items())}
 
 
 def table_of(arrays: Arrays) -> dict[str, dict[str, Any]]:
@@ -30,6 +29,18 @@ def table_of(arrays: Arrays) -> dict[str, dict[str, Any]]:
         x = arrays[name]
         table[name] = {"shape": x.shape, "dtype": x.dtype.name, "checksum": int(checksum)}
     return table
+
+
+def verify(arrays: Arrays, table: Mapping[str, Mapping[str, Any]]) -> None:
+    for name, summary in summarize(arrays).items():
+        if summary.checksum != table[name]["checksum"]:
+            raise Damaged(f"'{name}' doesn't match its checksum")
+
+
+def summarize(arrays: Arrays) -> dict[str, Summary]:
+    # One call for each, since arrays of one shape then share a compilation. And one at a time:
+    # on CPUs, a long queue of programs that each reduce over devices can deadlock.
+    return {name: jax.device_get(_summary(x)) for name, x in sorted(arrays.items())}
 
 
 @jax.jit

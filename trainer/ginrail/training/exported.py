@@ -9,7 +9,7 @@ import safetensors.numpy
 from ginrail.core import Variables
 from ginrail.errors import RunFailure, UsageError, first_line
 from ginrail.paths import write_whole
-from ginrail.training.checksums import summarize, table_of
+from ginrail.training.checksums import table_of, verify
 from ginrail.training.devices import Layout
 from ginrail.training.record import FORMAT_VERSION, Record
 from ginrail.training.restoring import stored_shapes
@@ -39,9 +39,7 @@ def read(folder: RunFolder, layout: Layout) -> tuple[TrainState, Record]:
         stored = safetensors.numpy.load((folder.path / WEIGHTS).read_bytes())
         shapes = stored_shapes(record)
         state = jax.device_put(shapes.filled(stored), shapes.shardings(layout))
-        for name, summary in summarize(state.by_name()).items():
-            if summary.checksum != record.arrays[name]["checksum"]:
-                raise ValueError(f"'{name}' doesn't match its checksum")
+        verify(state.by_name(), record.arrays)
     except UsageError:
         raise
     except Exception as error:  # Damage raises errors of any type.

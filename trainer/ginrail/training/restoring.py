@@ -14,7 +14,7 @@ from ginrail.core.variables import frozen
 from ginrail.errors import RunFailure, UsageError
 from ginrail.paths import unused_path
 from ginrail.training import checkpoints, hosts
-from ginrail.training.checkpoints import Damaged
+from ginrail.training.checksums import Damaged
 from ginrail.training.console import warn
 from ginrail.training.record import Record
 from ginrail.training.state import TrainState
