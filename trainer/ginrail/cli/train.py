@@ -1,6 +1,7 @@
 """`train`, which is also `ginrail train`."""
 
 import contextlib
+import gc
 import re
 import shlex
 from pathlib import PurePath
@@ -29,11 +30,16 @@ SAMPLE_TOKENS = 300
 
 
 def run(arguments: Arguments) -> None:
+    # What is imported lives to the end, so the collector needn't go over it again and again.
+    gc.disable()
     import gin
 
     from ginrail.cli.runs import join_hosts, print_metrics
     from ginrail.config.loading import load
     from ginrail.training import Trainer
+
+    gc.freeze()
+    gc.enable()
 
     options, profile = arguments.flags, profiled_steps(arguments.flags.profile)
     config = load(options.config, options.gin_param, options.data)
