@@ -10,9 +10,16 @@ import tempfile
 import time
 from pathlib import Path
 
-from drills import damage, failures, kills, topology
+from drills import damage, failures, kills, meshes, mixed, topology
 
-DRILLS = {"kills": kills, "topology": topology, "damage": damage, "failures": failures}
+DRILLS = {
+    "kills": kills,
+    "topology": topology,
+    "damage": damage,
+    "failures": failures,
+    "meshes": meshes,
+    "mixed": mixed,
+}
 
 
 def main() -> None:

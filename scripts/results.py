@@ -10,7 +10,7 @@ import datetime
 import json
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -26,13 +26,14 @@ class Entry:
     score: Callable[[Path], str]
     flags: Sequence[str] = ()
     # For each run, its name and its own flags.
-    runs: dict[str, Sequence[str]] = field(default_factory=lambda: {"seed 0": ()})
+    runs: Mapping[str, Sequence[str]] = field(default_factory=lambda: {"seed 0": ()})
 
     def folder(self, root: Path, run: str) -> Path:
         return root / self.config / run.replace(" ", "_")
 
 
 ACCURACY = figures.logged("accuracy", "{:.2%}")
+SEEDS = {f"seed {seed}": [f"--gin.Trainer.seed={seed}"] for seed in range(3)}
 NATS = figures.logged("loss", "{:.3f} nats")
 ENTRIES = [
     Entry(
@@ -40,12 +41,14 @@ ENTRIES = [
         figures.accuracy_by_hashes,
         runs={"causal": (), "published": ["--gin.LSHAttention.published=True"]},
     ),
+    Entry("reformer_duplication_1024", figures.accuracy_by_hashes, runs=SEEDS),
     Entry(
-        "transformer_shakespeare",
-        NATS,
-        [SHAKESPEARE],
-        {f"seed {seed}": [f"--gin.Trainer.seed={seed}"] for seed in range(3)},
+        "reformer_recall",
+        ACCURACY,
+        runs=SEEDS | {"local": ["--gin.ReformerLM.attention=@LocalAttention()"]},
     ),
+    Entry("shakespeare_best", NATS, [SHAKESPEARE], SEEDS),
+    Entry("transformer_shakespeare", NATS, [SHAKESPEARE], SEEDS),
     Entry("transformer_translate", figures.bleu, ["--data={data}/multi30k"]),
     Entry("lstm_classify", ACCURACY, ["--data={data}/trec"]),
     Entry("gru_lm", NATS, [SHAKESPEARE]),
@@ -53,7 +56,7 @@ ENTRIES = [
         "ntm_copy",
         figures.logged("bit_error_rate", "{:.2%} of bits wrong"),
         runs={
-            **{f"NTM, seed {seed}": [f"--gin.Trainer.seed={seed}"] for seed in range(3)},
+            **{f"NTM, {name}": flags for name, flags in SEEDS.items()},
             "LSTM": ["--gin.Transducer.layer=@LSTM()", "--gin.LSTM.features=256"],
         },
     ),

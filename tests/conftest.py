@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 import tempfile
@@ -10,14 +11,31 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 os.environ["NO_GCE_CHECK"] = "true"
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+# Most tests compile for far longer than they compute.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+# Tracing makes many small objects, and JAX's caches keep them.
+gc.set_threshold(100_000)
 
 
 def pytest_configure(config):
-    for name in ("JAX_COMPILATION_CACHE_DIR", "GINRAIL_CACHE"):
-        if name not in os.environ:
-            os.environ[name] = tempfile.mkdtemp()
-            config.add_cleanup(functools.partial(shutil.rmtree, os.environ[name], True))
+    # Shared by all workers and processes, and kept for the next run.
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(config.rootpath / ".programs_cache"))
+    if "GINRAIL_CACHE" not in os.environ:
+        os.environ["GINRAIL_CACHE"] = tempfile.mkdtemp()
+        config.add_cleanup(functools.partial(shutil.rmtree, os.environ["GINRAIL_CACHE"], True))
+
+
+@pytest.fixture
+def optimised(monkeypatch):
+    """Compiles as users do, here and in the processes that the test starts."""
+    import jax
+
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
+    monkeypatch.delenv("JAX_DEFAULT_MATMUL_PRECISION")  # Splash can't raise bfloat16's precision.
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,11 @@
 """What a release offered or stored keeps working. Add to its files, and change none."""
 
+import hashlib
 import importlib.metadata
+import itertools
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import jax
@@ -11,18 +14,58 @@ import pytest
 import safetensors.numpy
 
 from drills.processes import Process, losses, rows
-from ginrail.config.loading import trainer_in
+from ginrail.config import load_config
+from ginrail.config.runs import trainer_in
+from ginrail.data import HostShard
+from ginrail.data.lazy_tensorflow import tensorflow_datasets
+from ginrail.data.loading.batches import Position, training_batches
+from ginrail.decoding import Sampler
 from ginrail.inference import load
 from ginrail.reports.writing import write_report
-from support import interface
+from ginrail.training import Trainer
+from ginrail.training.settings import settings_of
+from support import forms, interface
 
 STORED = Path(__file__).with_name("stored")
 
 
-def test_the_interface_is_the_pinned_one():
-    pinned, offered = set(interface.PINNED.read_text().splitlines()), set(interface.offered())
-    assert not pinned - offered, "A program may depend on these. New arguments go last."
-    assert not offered - pinned, "These will be permanent. If that is meant, pin them."
+def test_all_that_was_released_is_still_offered():
+    offered = interface.offered()
+    # The one corrected default: False made the lowest accuracy the best. Passing it still works.
+    released = interface.RELEASED.read_text().replace("_is_better=False", "_is_better=None")
+    lost = [x for x in released.splitlines() if not interface.is_kept(x, offered)]
+    assert not lost, "A program may depend on these. New arguments go last, with a default."
+
+
+def test_all_that_is_new_is_pinned():
+    assert interface.additions() == interface.lines_of(interface.ADDED), (
+        "These will be permanent. If that is meant, pin them."
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_kept"),
+    [
+        ("f(a, b=1)", "f(a, b=1, c=(2, 3))", True),
+        ("f()", "f(a=1)", True),
+        ("gin F: a", "gin F: a b", True),
+        ("f(a, b=1)", "f(a, b=10)", False),
+        ("f(a)", "f(a, b)", False),
+        ("f(a, b=1)", "f(a, c=2, b=1)", False),
+        ("gin F: a", "gin F: ab", False),
+    ],
+)
+def test_only_an_optional_last_argument_keeps_a_signature(old, new, is_kept):
+    assert interface.is_kept(old, [new]) == is_kept
+
+
+@pytest.mark.parametrize(
+    ("default", "is_kept"),
+    [("C(x=1, y=False)", True), ("C(x=1, y=True)", False), ("C(x=2, y=False)", False)],
+)
+def test_a_default_object_may_gain_only_its_class_s_own_defaults(default, is_kept):
+    offered = ["m.C(x=1, y=False)", f"m.f(a=({default},))"]
+    assert interface.is_kept("m.f(a=(C(x=1),))", offered) == is_kept
 
 
 def test_the_version_is_shown():
@@ -60,3 +103,65 @@ def test_a_stored_sweep_is_reported_and_extended(expected):
     result = json.loads(Process("sweep", *flags, "--json").ends(0).stdout)
     assert result["complete"] == 2
     assert len(json.loads(Path("sweep/trials/000/run.json").read_text())["starts"]) == 1
+
+
+def pinned(name):
+    return json.loads((STORED / "1" / name).read_text())
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name in ("images", "own") else pytest.mark.slow)
+        for name in pinned("unfinished/expected.json")
+    ],
+)
+def test_an_unfinished_run_opens_and_resumes_with_its_old_command(
+    tmp_path, monkeypatch, devices, name
+):
+    old, run = pinned("unfinished/expected.json")[name], Path("runs", name)
+    monkeypatch.chdir(shutil.copytree(STORED / "1/unfinished", tmp_path / "copy"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    devices(old["devices"])
+    model = load(run)
+    use = {
+        "translator": lambda: model.translate(["one two"], 2),
+        "text classifier": lambda: model.classify(["one", "one two six ten ten"]),
+        "image classifier": lambda: model.classify(list(np.load("images.npz")["x"][:4])),
+        "language model": lambda: model.generate("one", 5, Sampler(0)),
+    }
+    assert (model.kind, use[model.kind]()) == (old["kind"], old["output"])
+    load_config(f"{name}.gin")
+    Trainer(output_dir=run).train()
+    assert json.loads((run / "run.json").read_text())["starts"][-1]["step"] == 3
+    np.testing.assert_allclose(losses(run), old["losses"], atol=1e-4)
+    np.testing.assert_allclose(losses(run, "eval"), old["eval_losses"], atol=1e-4)
+    assert name != "own" or (run / "steps.txt").read_text().endswith("6 train\n6 eval\n")
+
+
+@pytest.mark.parametrize(
+    "group", ["files", pytest.param("tensorflow", marks=pytest.mark.xdist_group("tfds"))]
+)
+def test_each_form_of_file_keeps_its_fingerprint_and_its_batches(tmp_path, group):
+    def digests(data):
+        splits, digest = data.load(), hashlib.sha256()
+        for batch, _ in itertools.islice(training_batches(splits, HostShard(2), 0, Position()), 3):
+            digest.update(b"".join(x.tobytes() for x in (*batch.inputs, batch.target, batch.mask)))
+        return [splits.fingerprint, digest.hexdigest()[:16]]
+
+    is_plain = group == "files"
+    found = (
+        forms.written(tmp_path)
+        if is_plain
+        else forms.of_tensorflow(tmp_path, tensorflow_datasets())
+    )
+    assert {name: digests(data) for name, data in found.items()} == pinned("fingerprints.json")[
+        group
+    ]
+
+
+@pytest.mark.parametrize("name", pinned("settings.json"))
+def test_a_shipped_config_keeps_its_settings(monkeypatch, name):
+    monkeypatch.chdir("/")  # Relative paths become absolute.
+    load_config(name)
+    assert settings_of(Trainer()).values == pinned("settings.json")[name]

@@ -1,6 +1,7 @@
 """Models, each built from ginrail's layers."""
 
 from ginrail_models.convnet import LeNet, ResNet
+from ginrail_models.decoder import DecoderLM
 from ginrail_models.flow import ImageFlow
 from ginrail_models.mlp import MLP
 from ginrail_models.reformer import ReformerLM
@@ -9,6 +10,7 @@ from ginrail_models.transformer import TransformerLM, Translator
 
 __all__ = [
     "MLP",
+    "DecoderLM",
     "ImageFlow",
     "LeNet",
     "RecurrentClassifier",

@@ -12,7 +12,16 @@ from ginrail.ranges import Count, Natural, Rate
 
 @dataclass(frozen=True)
 class LeNet:
-    """Convolutions with pooling and batch norm, then one hidden dense layer."""
+    """Convolutions with pooling and batch norm, then one hidden dense layer: [batch, height, width,
+    channels] -> logits [batch, n_classes].
+
+    Args:
+        n_classes: the number of outputs.
+        widths: the channels of each convolution.
+        kernel_size: their height and width.
+        hidden: the width of the dense layer.
+        dropout: the rate after it.
+    """
 
     n_classes: Count = 10
     widths: Sequence[Count] = (32, 64)
@@ -34,7 +43,14 @@ class LeNet:
 
 @dataclass(frozen=True)
 class ResNet:
-    """Stage i halves the image, widens it to `widths[i]`, and has `blocks` residual blocks."""
+    """A residual network: [batch, height, width, channels] -> logits [batch, n_classes].
+
+    Args:
+        n_classes: the number of outputs.
+        widths: the channels of each stage. A stage halves the image.
+        blocks: the residual blocks in each stage.
+        dropout: the rate before the head.
+    """
 
     n_classes: Count = 10
     widths: Sequence[Count] = (32, 64, 128)

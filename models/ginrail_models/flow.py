@@ -24,9 +24,13 @@ from ginrail.ranges import Count
 
 @dataclass(frozen=True)
 class ImageFlow:
-    """Images in 0..1 -> a lower bound [batch] on their log-probability, in nats per value.
+    """A normalising flow: images [batch, height, width, channels] in 0..1 -> a lower bound [batch]
+    on their log-probability, in nats per value.
 
-    Each of `levels` halves the height and width, and has `depth` couplings.
+    Args:
+        levels: how many times the height and width are halved.
+        depth: the couplings in each level.
+        width: the channels of each coupling's network.
     """
 
     levels: Count = 2

@@ -7,13 +7,20 @@ import jax
 
 from ginrail.core import child
 from ginrail.layers import Dense, Dropout, Flatten, Serial
-from ginrail.layers.dense import Activation
+from ginrail.layers.dense import Activation, activation_of
 from ginrail.ranges import Count, Rate
 
 
 @dataclass(frozen=True)
 class MLP:
-    """[batch, ...] -> logits [batch, n_classes]."""
+    """A multilayer perceptron: [batch, ...] -> logits [batch, n_classes].
+
+    Args:
+        n_classes: the number of outputs.
+        widths: of the hidden layers.
+        activation: as in `FeedForward`.
+        dropout: the rate after each hidden layer.
+    """
 
     n_classes: Count = 10
     widths: Sequence[Count] = (512, 256)
@@ -21,7 +28,7 @@ class MLP:
     dropout: Rate | None = None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        activation = getattr(jax.nn, self.activation)
+        activation = activation_of(self.activation)
         hidden = [Serial([Dense(n), activation, Dropout(self.dropout)]) for n in self.widths]
         features = child("hidden", Serial(hidden))(Flatten()(x))
         return child("head", Dense(self.n_classes))(features)

@@ -1,13 +1,14 @@
 """Reformer (Kitaev, Kaiser and Levskaya, 2020), with strictly causal LSH attention."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 
-from ginrail import UsageError
-from ginrail.core import Layer, child
+from ginrail.core import Layer, child, splittable
+from ginrail.core.transforms.recomputation import Recompute
 from ginrail.layers import (
     Chunked,
     Dense,
@@ -18,20 +19,37 @@ from ginrail.layers import (
     LSHAttention,
     ReversibleBlock,
     ReversibleStack,
+    Rotary,
     SelfAttention,
     Serial,
 )
-from ginrail.layers.attention.self_attention import Pattern
+from ginrail.layers.attention.self_attention import AttentionBias, Pattern
 from ginrail.layers.dense import Activation
-from ginrail.ranges import Count, Rate
+from ginrail.ranges import Count, MayChange, Rate
+from ginrail_models.blocks import PreNorm, patterns_by_layer
+
+_LAYER_NORM = LayerNorm()
 
 
+@splittable
 @dataclass(frozen=True)
 class ReformerLM:
-    """Tokens [batch, length] -> logits [batch, length, vocab_size] for each next token.
+    """A reversible transformer with LSH attention: tokens [batch, length] -> logits [batch, length,
+    vocab_size] for each next token.
 
-    The layers take the patterns of `attention` in turn. `positions` is a layer such as
-    AxialPositions, `rotary` turns queries and keys, and either or both may be used.
+    A second input numbers packed documents, which then don't see each other.
+
+    Args:
+        vocab_size, d_model, d_ff, n_layers, n_heads, d_head: as in `DecoderLM`.
+        attention: a pattern, or several that the layers take in turn.
+        positions: a layer that adds positions to the embeddings, such as `AxialPositions`.
+        rotary: whether queries and keys have rotary positions, a `Rotary` with their settings, or a
+            list of these that the layers take in turn. It can be used with `positions` or without.
+        dropout: the rate on the embeddings, after each attention and feed-forward, and before the
+            logits.
+        ff_chunk_size: how many tokens the feed-forward takes at once.
+        recompute: as in `ReversibleStack`.
+        activation, n_kv_heads, norm, qk_norm, gated, bias, attention_bias: as in `DecoderLM`.
     """
 
     vocab_size: Count = 256
@@ -42,11 +60,17 @@ class ReformerLM:
     d_head: Count | None = None
     attention: Pattern | Sequence[Pattern] = (LSHAttention(),)
     positions: Layer | None = None
-    rotary: bool = True
+    rotary: bool | Rotary | Sequence[bool | Rotary] = True
     activation: Activation = "relu"
     dropout: Rate | None = None
-    ff_chunk_size: Count = 1024
-    recompute: bool = True
+    ff_chunk_size: MayChange[Count] = 1024
+    recompute: MayChange[bool | Recompute] = True
+    n_kv_heads: Count | None = None
+    norm: Layer = _LAYER_NORM
+    qk_norm: bool = False
+    gated: bool = False
+    bias: bool = True
+    attention_bias: AttentionBias = "none"
 
     def __call__(self, tokens: jax.Array, mask: jax.Array | None = None) -> jax.Array:
         features, head = self.features_and_head(tokens, mask)
@@ -56,10 +80,9 @@ class ReformerLM:
         self, tokens: jax.Array, mask: jax.Array | None = None
     ) -> tuple[jax.Array, Layer]:
         """The model in two parts, so that the Trainer can take the loss a chunk at a time."""
-        patterns = self.attention if isinstance(self.attention, Sequence) else [self.attention]
-        if not patterns:
-            raise UsageError("ReformerLM.attention is empty. List a pattern: [@LSHAttention()].")
-        blocks = [self._block(patterns[i % len(patterns)]) for i in range(self.n_layers)]
+        patterns = patterns_by_layer("ReformerLM", self.attention, self.n_layers)
+        rotaries = self.rotary if isinstance(self.rotary, Sequence) else [self.rotary]
+        blocks = list(map(self._block, patterns, itertools.cycle(rotaries or [False])))
 
         x = child("embedding", Embedding(self.vocab_size, self.d_model))(tokens)
         x = Dropout(self.dropout)(x)
@@ -67,25 +90,24 @@ class ReformerLM:
             x = child("positions", self.positions)(x)
         streams = child("blocks", ReversibleStack(blocks, self.recompute))(x, mask)
         head: dict[str, Layer] = {
-            "norm": LayerNorm(),
+            "norm": self.norm,
             "drop": Dropout(self.dropout),
             "logits": Dense(self.vocab_size),
         }
         return jnp.concatenate(streams, -1), child("head", Serial(head))
 
-    def _block(self, pattern: Pattern) -> ReversibleBlock:
-        attention = SelfAttention(pattern, self.n_heads, self.d_head, self.rotary)
-        feed_forward = FeedForward(self.d_ff, self.activation)
-        return ReversibleBlock(
-            _PreNorm(attention, self.dropout),
-            Chunked(_PreNorm(feed_forward, self.dropout), self.ff_chunk_size),
+    def _block(self, pattern: Pattern, rotary: bool | Rotary) -> ReversibleBlock:
+        attention = SelfAttention(
+            pattern,
+            self.n_heads,
+            self.d_head,
+            rotary,
+            n_kv_heads=self.n_kv_heads,
+            qk_norm=self.norm if self.qk_norm else None,
+            bias=self.attention_bias,
         )
-
-
-@dataclass(frozen=True)
-class _PreNorm:
-    layer: Layer
-    dropout: float | None
-
-    def __call__(self, x: jax.Array, *context: jax.Array | None) -> jax.Array:
-        return Dropout(self.dropout)(self.layer(child("norm", LayerNorm())(x), *context))
+        feed_forward = FeedForward(self.d_ff, self.activation, self.bias, gated=self.gated)
+        return ReversibleBlock(
+            PreNorm(attention, self.norm, self.dropout),
+            Chunked(PreNorm(feed_forward, self.norm, self.dropout), self.ff_chunk_size),
+        )

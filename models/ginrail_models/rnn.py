@@ -16,7 +16,14 @@ _GRU, _LSTM, _NTM = GRU(256), LSTM(128), NTM()
 
 @dataclass(frozen=True)
 class RecurrentLM:
-    """Tokens [batch, length] -> logits [batch, length, vocab_size] for each next token."""
+    """Tokens [batch, length] -> logits [batch, length, vocab_size] for each next token.
+
+    Args:
+        layer: a recurrent layer, such as `GRU` or `LSTM`.
+        vocab_size, d_embedding: the rows and width of the embedding table.
+        n_layers: how many are stacked. Each is normalised, and all but the first are residual.
+        dropout: the rate after each.
+    """
 
     layer: Recurrent = _GRU
     vocab_size: Count = 256
@@ -39,6 +46,13 @@ class RecurrentClassifier:
     """Tokens [batch, length], padded with 0 -> logits [batch, n_classes].
 
     It reads both ways, and keeps each feature's highest value.
+
+    Args:
+        layer: a recurrent layer, which each direction has its own weights for.
+        vocab_size, d_embedding: the rows and width of the embedding table.
+        n_classes: the number of outputs.
+        dropout: the rate on the embeddings and before the head.
+        token_dropout: the share of tokens whose whole embedding is dropped.
     """
 
     layer: Recurrent = _LSTM
@@ -62,7 +76,12 @@ class RecurrentClassifier:
 
 @dataclass(frozen=True)
 class Transducer:
-    """Vectors [batch, length, inputs] -> vectors [batch, length, outputs]."""
+    """Vectors [batch, length, inputs] -> vectors [batch, length, outputs].
+
+    Args:
+        layer: a recurrent layer, such as `NTM` or `LSTM`.
+        outputs: the width of the dense layer after it.
+    """
 
     layer: Recurrent = _NTM
     outputs: Count = 8

@@ -1,12 +1,14 @@
 """Pre-norm Transformers (Vaswani et al., 2017): a language model and an encoder-decoder."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
-from ginrail.core import Layer, child
+from ginrail.core import Layer, child, splittable
+from ginrail.core.transforms.recomputation import Recompute, recomputed
 from ginrail.layers import (
     CrossAttention,
     Dense,
@@ -20,14 +22,21 @@ from ginrail.layers import (
     SelfAttention,
 )
 from ginrail.layers.dense import Activation
-from ginrail.ranges import Count, Positive, Rate
+from ginrail.ranges import Count, MayChange, Positive, Rate
 
 
 @dataclass(frozen=True)
 class _Transformer:
-    """Weights start as normal(`init_stddev`), less for those that write to the residual stream.
+    """What the language model and the translator share.
 
-    Positions are learnt, or `rotary`.
+    Args:
+        vocab_size, d_model, d_ff, n_layers, n_heads, init_stddev: as in `DecoderLM`.
+        max_len: the number of learnt positions.
+        rotary: whether to use rotary positions in their place.
+        activation: as in `FeedForward`.
+        bias: whether the feed-forwards and norms have one.
+        dropout: the rate on the embeddings, and after each attention and feed-forward.
+        attention_dropout: the rate on the attention weights.
     """
 
     vocab_size: Count = 256
@@ -49,7 +58,12 @@ class _Transformer:
         )
 
     def _stack(
-        self, x: jax.Array, mask: jax.Array | None, causal: bool, sources: Sequence[Layer] = ()
+        self,
+        x: jax.Array,
+        mask: jax.Array | None,
+        causal: bool,
+        sources: Sequence[Layer] = (),
+        recompute: Recompute = "none",
     ) -> jax.Array:
         """`sources` has, for each layer, what attends to the encoder."""
         init, output_init = (
@@ -64,22 +78,32 @@ class _Transformer:
             y = child(name, layer)(child(f"{name}_norm", LayerNorm(bias=self.bias))(x), *context)
             return x + child(f"{name}_drop", Dropout(self.dropout))(y)
 
+        def block(index: int, x: jax.Array, mask: jax.Array | None) -> jax.Array:
+            x = add(f"{index}/attention", attention, x, mask)
+            if sources:
+                x = add(f"{index}/source", sources[index], x)
+            return add(f"{index}/feed_forward", feed_forward, x)
+
         if not self.rotary:
             x = child("positions", LearntPositions(self.max_len, init))(x)
         x = Dropout(self.dropout)(x)
         for index in range(self.n_layers):
-            x = add(f"{index}/attention", attention, x, mask)
-            if sources:
-                x = add(f"{index}/source", sources[index], x)
-            x = add(f"{index}/feed_forward", feed_forward, x)
+            x = recomputed(functools.partial(block, index), recompute)(x, mask)
         return child("norm", LayerNorm(bias=self.bias))(x)
 
 
+@splittable
 @dataclass(frozen=True)
 class TransformerLM(_Transformer):
-    """Tokens [batch, length] -> logits for each next token, from the embeddings if `tied`."""
+    """A transformer like GPT-2: tokens [batch, length] -> logits [batch, length, vocab_size] for
+    each next token.
+
+    Args:
+        tied, recompute: as in `DecoderLM`.
+    """
 
     tied: bool = True
+    recompute: MayChange[Recompute] = "none"
 
     def __call__(self, tokens: jax.Array, mask: jax.Array | None = None) -> jax.Array:
         features, head = self.features_and_head(tokens, mask)
@@ -89,16 +113,20 @@ class TransformerLM(_Transformer):
         self, tokens: jax.Array, mask: jax.Array | None = None
     ) -> tuple[jax.Array, Layer]:
         embedding = self._embedding()
-        features = child("blocks", self._stack)(embedding(tokens), mask, causal=True)
+        features = child("blocks", self._stack)(
+            embedding(tokens), mask, causal=True, recompute=self.recompute
+        )
         head = Dense(self.vocab_size, self.bias, Normal(self.init_stddev))
         return features, embedding.logits if self.tied else child("head", head)
 
 
 @dataclass(frozen=True)
 class Translator(_Transformer):
-    """A source, padded with 0, and the target so far -> logits for each next target token.
+    """An encoder-decoder transformer: a source [batch, length], padded with 0, and the target so
+    far -> logits for each next target token.
 
-    One table embeds both languages and gives the logits.
+    One table embeds both languages and gives the logits. The encoder and the decoder each have
+    `n_layers`.
     """
 
     def __call__(self, source: jax.Array, target: jax.Array) -> jax.Array:

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import re
+import resource
 import statistics
 import sys
 import tempfile
@@ -16,16 +18,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from ginrail.background import started
+from ginrail.checks.plan import example_batch
 from ginrail.config import load_config
 from ginrail.core import transform
-from ginrail.data import Text
-from ginrail.data.batches import Position, training_batches
-from ginrail.data.sources import Share
+from ginrail.data import Chat, LabelledText, ParallelText, Text
+from ginrail.data.loading.batches import Position, training_batches
+from ginrail.data.loading.sources import HostShard
 from ginrail.decoding import Decoder
 from ginrail.training import Trainer
-from ginrail.training.plan import count_flops, example_batch
-from ginrail.training.program import Program
-from ginrail.training.trainer import rehearse
+from ginrail.training.compiled import CompiledSteps
+from ginrail.training.flops import count_flops
+from ginrail.training.trainer import preflight_of
 
 
 def seconds(action: Callable[[], Any]) -> float:
@@ -50,9 +53,25 @@ def flops(*workloads: str) -> dict[str, int]:
     for workload in workloads:
         load_config(f"bench_{workload}.gin")
         trainer = Trainer()
-        step, arguments = Program(trainer, jax.devices()).update_shapes(example_batch(trainer))
+        step, arguments = CompiledSteps(trainer, jax.devices()).update_shapes(
+            example_batch(trainer)
+        )
         counts[workload] = count_flops(jax.make_jaxpr(step)(*arguments).jaxpr)
     return counts
+
+
+def depth() -> dict[str, float]:
+    """CPU seconds to trace and compile a DecoderLM's step, by its number of layers."""
+    times: dict[str, list[float]] = {"4": [], "48": []}
+    for layers in [*times] * 3:
+        load_config("decoder_tiny.gin", [f"DecoderLM.n_layers={layers}"])
+        trainer, start = Trainer(), time.process_time()
+        steps = CompiledSteps(trainer, jax.devices())
+        step, arguments = steps.update_shapes(example_batch(trainer))
+        steps.compile(step.lower(*arguments))
+        times[layers].append(time.process_time() - start)
+        jax.clear_caches()
+    return {layers: statistics.median(seconds) for layers, seconds in times.items()}
 
 
 def decoding() -> dict[str, float]:
@@ -90,15 +109,16 @@ def _taking_turns(bindings: list[str]) -> dict[str, list[float]]:
     load_config("reformer.gin", [*bindings, "Trainer.eval_every=1000", "Trainer.eval_examples=8"])
     spare = Trainer()
     program, first, entries = (
-        Program(spare, jax.devices()),
-        rehearse(spare),
+        CompiledSteps(spare, jax.devices()),
+        preflight_of(spare),
         spare.nontrainable_params,
     )
-    states, resumed = [program.initialize(first.shapes, first.batch, None)], [0.0]
+    program.shapes(first.batch)
+    states, resumed = [program.initialize(first.batch, None)], [0.0]
 
     def bare(count: int) -> Any:
         for step in range(count):
-            states[0], _ = program.update(states[0], step + 1, entries, first.batch)
+            states[0], *_ = program.update(states[0], step + 1, entries, first.batch)
         return states[0]
 
     def take_turns(history: Any, step: int) -> dict[str, float]:
@@ -123,13 +143,22 @@ def _taking_turns(bindings: list[str]) -> dict[str, list[float]]:
 def corpus(path: str) -> dict[str, float]:
     """Seconds to the first batch, and the most memory that no file backs."""
     peak, start = 0, time.perf_counter()
-    batch = started(lambda: next(training_batches(Text(path).load(), Share(8), 0, Position())))
+    batch = started(lambda: next(training_batches(Text(path).load(), HostShard(8), 0, Position())))
     while True:
         heap = re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())
         peak = max(peak, int(heap[0]))
         with contextlib.suppress(TimeoutError):
             batch.result(0.01)
             return {"seconds": time.perf_counter() - start, "mib": peak / 1024}
+
+
+def records(kind: str, path: str) -> dict[str, float]:
+    """To the first batch: CPU seconds with those of the workers, and this process's peak memory."""
+    data = {"pairs": ParallelText, "texts": LabelledText, "chats": Chat}[kind](path)
+    start = sum(os.times()[:4])
+    next(training_batches(data.load(), HostShard(8), 0, Position()))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return {"cpu_seconds": sum(os.times()[:4]) - start, "mib": peak / 1024}
 
 
 if __name__ == "__main__":

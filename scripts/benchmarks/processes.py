@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).parent
+# As scripts/run sets it. The peers run without, as they ship.
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 # Trax's second step is still slow.
 WARM_UP = 2
 OFFLINE = {"NO_GCE_CHECK": "true", "TFDS_DISABLE_GCS": "1", "HF_HUB_OFFLINE": "1"}
@@ -52,7 +54,7 @@ def train(folder: Any, *flags: str, cached: bool = False) -> Ended:
     ]
     command += [*flags[:1], f"--config={HERE / 'clock.gin'}", *flags[1:]]
     started = time.time()
-    ended = timed(*command, JAX_ENABLE_COMPILATION_CACHE=str(cached).lower())
+    ended = timed(*command, JAX_ENABLE_COMPILATION_CACHE=str(cached).lower(), **HUGE_PAGES)
     rows = map(json.loads, Path(folder, "clock.jsonl").read_text().splitlines())
     ended.output["rows"] = [row | {"time": row["time"] - started} for row in rows]
     return ended

@@ -1,14 +1,16 @@
 """Measures ginrail beside its peers, and prints the tables of docs/performance.md.
 
-usage: scripts/run python scripts/benchmarks/run.py [--rounds=3] [--text=FILE] [PART ...]
+usage: scripts/run python scripts/benchmarks/run.py [--rounds=3] [PART ...]
 
-The parts are steps, others, gpt, precision, longest, decoding, overhead, starting and corpus; by
-default all. Figures are kept in the folder, so parts can be run at different times.
+The parts are steps, others, exact, precision, longest, decoding, overhead, starting, corpus and
+records; by default all. Figures are kept in the folder, so parts can be run at different times.
 """
 
 import argparse
 import importlib.metadata
 import json
+import random
+import re
 import sys
 import sysconfig
 import tempfile
@@ -17,13 +19,20 @@ from typing import Any
 
 import processes
 import tables
-from processes import HERE, ours, peer, timed, train
+from processes import HERE, HUGE_PAGES, ours, peer, timed, train
 
 # For each workload, the steps of one run, warm-up included.
 STEPS = {"r4k": 12, "r4k_deep": 4, "r16k": 5, "r64k": 4, "t256": 12}
 SLOW = {"r4k_deep", "r64k"}
 BFLOAT16 = "--gin.Trainer.precision=bfloat16"
-HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+KEPT = "--gin.ReformerLM.recompute=none"
+# The sizes of r4k, for a DecoderLM.
+EXACT = ["SEQ_LEN = 4096", "Trainer.batch_size = 1", "Trainer.precision = 'float32'"]
+EXACT += [
+    f"DecoderLM.{size}"
+    for size in ("d_model = 256", "d_ff = 768", "n_layers = 4", "n_heads = 4", "n_kv_heads = 4")
+]
+EXACT += ["DecoderLM.recompute = 'none'", "DecoderLM.residual_precision = 'float32'"]
 
 
 class Parts:
@@ -39,12 +48,13 @@ class Parts:
         python = processes.environment(
             self._options.folder / "jax", sys.executable, ["trax==1.4.1", "flax", "optax", jax]
         )
-        runs: dict[str, Any] = {name: {} for name in STEPS}
+        runs: dict[str, Any] = {name: {} for name in self._options.workloads}
         ceilings = []
         for turn in range(self._options.rounds):
-            for name, steps in STEPS.items():
+            for name in runs:
                 if name in SLOW and turn % 2:
                     continue
+                steps = STEPS[name]
                 entrants = [
                     ("ginrail", ours, name, steps),
                     ("Trax", peer, python, "with_trax.py", name, steps),
@@ -53,11 +63,13 @@ class Parts:
                     entrants.append(("Flax NNX", peer, python, "with_flax.py", name, steps))
                 elif name != "r4k_deep":
                     entrants.append(("ginrail, bfloat16", ours, name, steps, BFLOAT16))
+                if name in ("r4k", "r16k"):
+                    entrants.append((tables.LESS_ARITHMETIC, ours, name, steps, KEPT))
                 for who, run, *arguments in entrants[:: (-1) ** turn]:
                     runs[name].setdefault(who, []).append(run(*arguments))
                     print(name, who, runs[name][who][-1], file=sys.stderr, flush=True)
                 ceilings.append(self._inside("ceiling"))
-        return {"runs": runs, "ceilings": ceilings, "flops": self._inside("flops", *STEPS)}
+        return {"runs": runs, "ceilings": ceilings, "flops": self._inside("flops", *runs)}
 
     def others(self) -> dict[str, Any]:
         """The PyTorch Reformers are far slower, so they run once, chiefly for their memory."""
@@ -69,17 +81,16 @@ class Parts:
             for name, steps in {"r4k": 3, "r16k": 2, "r64k": 1}.items()
         }
 
-    def gpt(self) -> list[dict[str, float]]:
+    def exact(self) -> list[dict[str, float]]:
+        """Seconds for a DecoderLM's step at 4,096 tokens, and for the same model's in Flax NNX."""
         results = []
-        for _ in range(0, self._options.rounds, 2):
-            with tempfile.TemporaryDirectory() as folder:
-                text = self._options.text or Path(folder, "text")
-                if not self._options.text:
-                    text.write_text(_some_text())
-                a = train(f"{folder}/run", "--config=transformer_shakespeare.gin", f"--data={text}")
-                b = timed(self._torch(), HERE / "peers/small_gpt.py", text, folder)
-            losses = {"loss": a.output["loss"], "torch_loss": b.output["loss"]}
-            results.append({"seconds": a.seconds, "torch_seconds": b.seconds, **losses})
+        for turn in range(self._options.rounds):
+            parts = ["decoder", "flax"][:: (-1) ** turn]
+            with tempfile.NamedTemporaryFile() as file:
+                flags = ["--small", f"--output={file.name}", *(f"--gin_param={x}" for x in EXACT)]
+                timed(sys.executable, HERE / "accelerator.py", *parts, *flags, **HUGE_PAGES)
+                found = json.load(file)
+            results.append({part: 4096 / found[part]["tokens_per_second"] for part in parts})
         return results
 
     def precision(self) -> list[dict[str, float]]:
@@ -127,6 +138,24 @@ class Parts:
                 ]
         return results
 
+    def records(self) -> dict[str, dict[str, list[dict[str, float]]]]:
+        """A first and a second start on 100,000 and a million records of each kind."""
+        words, rng = re.findall(r"[a-z]{3,}", _some_text()), random.Random(0)
+        headers = {"pairs": "en\tde", "texts": "text\tlabel", "chats": "prompt\tcompletion"}
+        results: dict[str, Any] = {kind: {} for kind in headers}
+        for kind, count in [(kind, count) for kind in headers for count in (10**5, 10**6)]:
+            with tempfile.TemporaryDirectory() as folder:
+                with Path(folder, "data.tsv").open("w") as file:
+                    print(headers[kind], file=file)
+                    for number in range(count):
+                        a, b = (" ".join(rng.choices(words, k=11)) for _ in range(2))
+                        file.write(f"{a} {b}\t{number % 5}\n" if kind == "texts" else f"{a}\t{b}\n")
+                results[kind][str(count)] = [
+                    self._inside("records", kind, file.name, GINRAIL_CACHE=folder) for _ in range(2)
+                ]
+                print(kind, count, results[kind][str(count)], file=sys.stderr, flush=True)
+        return results
+
     def _torch(self) -> Path:
         packages = ["torch==2.13.0"], ["transformers", "reformer-pytorch"]
         return processes.environment(
@@ -153,7 +182,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help="or `none`, to print alone")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder", type=Path, default=Path("runs/benchmarks"))
-    parser.add_argument("--text", type=Path, help="for gpt; by default, some Python source")
+    parser.add_argument("--workloads", nargs="+", choices=STEPS, default=STEPS, help="for steps")
     parser.add_argument("--torch_python", default=sys.executable, help="the Python for PyTorch")
     parser.add_argument("--tpu", action="store_true", help="give the peers JAX for a TPU")
     options = parser.parse_args()
@@ -164,7 +193,7 @@ def main() -> None:
         (options.folder / f"{name}.json").write_text(json.dumps(getattr(Parts(options), name)()))
     found = {file.stem: json.loads(file.read_text()) for file in options.folder.glob("*.json")}
     print(tables.describe(found))
-    if "steps" in found:
+    if "steps" in found and set(tables.LENGTHS) <= set(found["steps"]["runs"]):
         tables.plot(found, options.folder / "scaling.png")
 
 

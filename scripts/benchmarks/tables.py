@@ -8,6 +8,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 LENGTHS = {"r4k": 4096, "r16k": 16384, "r64k": 65536}
+LESS_ARITHMETIC = "ginrail, activations kept: less arithmetic"
 
 
 def describe(found: dict[str, Any]) -> str:
@@ -22,14 +23,14 @@ def describe(found: dict[str, Any]) -> str:
             "compile s",
             "of ceiling",
         )
-        lines += [*_table(head, _steps(found)), ""]
-    return "\n".join([*lines, *_table(("measure", "figure"), _others(found))])
+        lines += [*table(head, _steps(found)), ""]
+    return "\n".join([*lines, *table(("measure", "figure"), _others(found))])
 
 
 def plot(found: dict[str, Any], file: Path) -> None:
     figure, runs = Figure((10, 3.6), layout="constrained"), _runs(found)
     time, memory = figure.subplots(1, 2)
-    for who in runs["r4k"]:
+    for who in runs["r64k"]:
         speeds = [1e6 * _median(runs[name][who], "step") / n for name, n in LENGTHS.items()]
         time.plot(list(LENGTHS.values()), speeds, "o-", label=who)
         memory.plot(list(LENGTHS.values()), [_median(runs[x][who], "mib") for x in LENGTHS], "o-")
@@ -48,6 +49,7 @@ def _steps(found: dict[str, Any]) -> Iterator[Sequence[str]]:
             ratios = [a["step"] / b["step"] for a, b in zip(entrants["Trax"], runs, strict=False)]
             dtype = "bfloat16" if "bfloat16" in who else "float32"
             best = found["steps"]["flops"][name] / _median(found["steps"]["ceilings"], dtype)
+            is_whole = "ginrail" in who and who != LESS_ARITHMETIC
             yield (
                 name,
                 who,
@@ -57,7 +59,7 @@ def _steps(found: dict[str, Any]) -> Iterator[Sequence[str]]:
                 ""
                 if who in found.get("others", {}).get(name, {})
                 else f"{_median(runs, 'compile'):.1f}",
-                f"{best / _median(runs, 'step'):.0%}" if "ginrail" in who else "",
+                f"{best / _median(runs, 'step'):.0%}" if is_whole else "",
             )
 
 
@@ -68,19 +70,14 @@ def _others(found: dict[str, Any]) -> Iterator[Sequence[str]]:
                 f"the ceiling in {dtype}, GFLOP/s",
                 _spread([x[dtype] / 1e9 for x in steps["ceilings"]], 0),
             )
-        short, long = (steps["runs"][name]["ginrail"] for name in ("r4k", "r64k"))
-        ratios = [b["step"] / 16 / a["step"] for a in short for b in long]
-        yield "time per token at 65,536 over that at 4,096", _spread(ratios)
-    if runs := found.get("gpt"):
+        short, long = (steps["runs"].get(name, {}).get("ginrail", []) for name in ("r4k", "r64k"))
+        if ratios := [b["step"] / 16 / a["step"] for a in short for b in long]:
+            yield "time per token at 65,536 over that at 4,096", _spread(ratios)
+    if runs := found.get("exact"):
         yield (
-            "nanoGPT's recipe, speed over PyTorch",
-            _spread([x["torch_seconds"] / x["seconds"] for x in runs]),
-        )
-        yield (
-            "its seconds and loss, and PyTorch's",
-            "{seconds:.0f} s, {loss:.3f}; {torch_seconds:.0f} s, {torch_loss:.3f}".format(
-                **runs[-1]
-            ),
+            "a DecoderLM step of 4,096 tokens, Flax NNX's, and the speed over it",
+            f"{_median(runs, 'decoder'):.2f} s, {_median(runs, 'flax'):.2f} s; "
+            + _spread([x["flax"] / x["decoder"] for x in runs]),
         )
     for dtype, run in zip(["float32", "bfloat16"], found.get("precision", []), strict=False):
         yield (
@@ -99,7 +96,14 @@ def _others(found: dict[str, Any]) -> Iterator[Sequence[str]]:
         yield "the Trainer's overhead, %", _spread([100 * x / run["full"][0] for x in extra], 1)
     for size, (first, second) in found.get("corpus", {}).items():
         figures = f"{first['seconds']:.2f} s and {second['seconds']:.2f} s; {first['mib']:.0f} MiB"
-        yield f"{size} MB of text: two starts to a batch; heap", figures
+        yield f"{size} MB of text: time to the first batch, cold and cached; heap memory", figures
+    for kind, sizes in found.get("records", {}).items():
+        for count, (first, second) in sizes.items():
+            yield (
+                f"{int(count):,} {kind}: CPU time to the first batch, cold and cached; peak memory",
+                f"{first['cpu_seconds']:.0f} s and {second['cpu_seconds']:.2f} s; "
+                f"{first['mib']:.0f} and {second['mib']:.0f} MiB",
+            )
     if run := found.get("starting"):
         yield "`train --help`, seconds", _spread(run["help"])
         yield "a resume to the end of its first step, seconds", _spread(run["resume"])
@@ -121,5 +125,5 @@ def _spread(values: Sequence[float], digits: int = 2) -> str:
     return f"{middle} ({low} to {high})" if len(values) > 1 else middle
 
 
-def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
     return [f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows]]

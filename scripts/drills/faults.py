@@ -10,12 +10,16 @@ from typing import Any
 
 import gin
 
-from ginrail.data import indexed
+from ginrail.data.loading import indexed
+from ginrail.training import Callback, Run
 
 
 @gin.configurable
 def fault(history: Any, step: int) -> dict[str, float]:
     """A schedule, since one is called at every step. FAULT is such as SIGTERM@7."""
+    if progress := os.environ.get("PROGRESS"):
+        os.truncate(progress, step)  # Its size can't be seen half-written.
+        time.sleep(0.05)
     kind, _, when = os.environ.get("FAULT", "").partition("@")
     if when == str(step):
         print(f"Fault at {time.time()}", flush=True)
@@ -28,13 +32,21 @@ def fault(history: Any, step: int) -> dict[str, float]:
     return {}
 
 
+@gin.configurable
+class FinishOnOneHost(Callback):
+    def after_step(self, run: Run) -> None:
+        run.add_metrics({"bias": abs(run.variables.params["head/bias"]).sum()})
+        if os.environ.get("FINISH") == str(run.step):
+            run.finish()
+
+
 def note_batches(log: Path) -> None:
     """Writes a line for each example that this process reads: its place, and its digest."""
     shuffled = indexed.Indexed.shuffled
 
-    def noting(source: Any, share: Any, seed: int, epoch: int, skip: int) -> Iterator[Any]:
-        for number, (features, target) in enumerate(shuffled(source, share, seed, epoch, skip)):
-            places = skip + number * share.batch_size + share.rows
+    def noting(source: Any, shard: Any, seed: int, epoch: int, skip: int) -> Iterator[Any]:
+        for number, (features, target) in enumerate(shuffled(source, shard, seed, epoch, skip)):
+            places = skip + number * shard.batch_size + shard.rows
             with log.open("a") as file:
                 for place, row in zip(places, features["input"], strict=True):
                     file.write(f"{place} {hashlib.sha256(row.tobytes()).hexdigest()}\n")

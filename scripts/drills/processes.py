@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 
 FAULTY = f"--config={Path(__file__).with_name('faulty.gin')}"
+PACED = f"--config={Path(__file__).with_name('paced.gin')}"
+COMMAND = sys.executable, "-m", "ginrail.cli.main"
 
 
 class Process:
@@ -24,13 +26,15 @@ class Process:
         env: Mapping[str, Any] | None = None,
         cwd: Path | None = None,
         prefix: Sequence[str] = (),
+        pipe: int | None = None,
     ) -> None:
         self._out, self._err = (tempfile.TemporaryFile("a+b") for _ in range(2))  # noqa: SIM115
         flags = {"XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}"}
         self.popen = subprocess.Popen(
-            [*prefix, sys.executable, "-m", "ginrail.cli.main", *map(str, arguments)],
-            stdout=self._out,
-            stderr=self._err,
+            # A shell's background job would pass on that it ignores Ctrl-C.
+            ["env", "--default-signal", *prefix, *COMMAND, *map(str, arguments)],
+            stdout=pipe or self._out,
+            stderr=pipe or self._err,
             env=os.environ | flags | {name: str(value) for name, value in (env or {}).items()},
             cwd=cwd,
         )
@@ -108,10 +112,16 @@ def saved_arrays(folder: Path, step: int) -> dict[str, np.ndarray]:
     """Read by Orbax alone, so that ginrail doesn't vouch for itself."""
     import orbax.checkpoint as ocp
 
-    path, reader = folder / "checkpoints" / str(step) / "arrays", ocp.PyTreeCheckpointHandler()
-    names = reader.metadata(path).tree
-    as_numpy = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
-    return reader.restore(path, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
+    reader, arrays = ocp.PyTreeCheckpointHandler(), {}
+    for path in [
+        folder / f"checkpoints/{step}/arrays",
+        *folder.glob("checkpoints/frozen-*/arrays"),
+    ]:
+        as_numpy = dict.fromkeys(
+            reader.metadata(path).tree, ocp.RestoreArgs(restore_type=np.ndarray)
+        )
+        arrays |= reader.restore(path, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
+    return arrays
 
 
 def _contents(file: Any) -> str:

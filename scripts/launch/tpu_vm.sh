@@ -1,28 +1,64 @@
 #!/bin/bash
-# Trains on a Spot Cloud TPU slice, and makes the slice again whenever it is preempted.
+# Queues for a Spot Cloud TPU slice, trains on it, and queues again whenever it is preempted.
 #   TPU=my-run ZONE=us-west4-a TYPE=v5litepod-16 scripts/launch/tpu_vm.sh \
 #     --config=reformer_enwik8.gin --data=gs://bucket/enwik8 --output_dir=gs://bucket/run
 # It installs this checkout's last commit, so commit your configs first.
 set -euo pipefail
 
 : "${TPU:?Set TPU to a name for the slice.}" "${ZONE:?Set ZONE, such as us-west4-a.}"
-: "${TYPE:=v5litepod-16}" "${RUNTIME:=v2-alpha-tpuv5-lite}" "${MAX_FAILURES:=3}" "${PAUSE:=60}"
+: "${TYPE:=v5litepod-16}" "${MAX_FAILURES:=3}" "${PAUSE:=60}"
+case $TYPE in
+  v6e-*) : "${RUNTIME:=v2-alpha-tpuv6e}" ;;
+  v5p-*) : "${RUNTIME:=v2-alpha-tpuv5}" ;;
+  v5litepod-*) : "${RUNTIME:=v2-alpha-tpuv5-lite}" ;;
+  v[234]-*) : "${RUNTIME:=tpu-ubuntu2204-base}" ;;
+esac
+if [[ -z ${RUNTIME:-} ]]; then
+  echo "The software version for $TYPE isn't known here. Set RUNTIME to it." >&2
+  exit 2
+fi
 if [[ "$*" != *--output_dir[=\ ]gs://* ]]; then
   echo "A slice's disks go with it. Pass --output_dir=gs://BUCKET/RUN." >&2
   exit 2
 fi
 
 tpu() { gcloud compute tpus tpu-vm "$@" --zone="$ZONE" --quiet; }
+queue() { gcloud compute tpus queued-resources "$@" --zone="$ZONE" --quiet; }
 on_all() { tpu ssh "$TPU" --worker=all --command="$1"; }
 state() { tpu describe "$TPU" --format='value(state)' 2>/dev/null || true; }
+request() { queue describe "$TPU" --format="value(state.$1)" 2>/dev/null || true; }
+is_preempted() { [[ $(state) =~ PREEMPTED|TERMINATED ]]; }
 
 archive=$(mktemp)
-trap 'rm -f "$archive"' EXIT
+# Also after Ctrl-C, since a request that is left in the queue starts to bill once it is granted.
+finish() {
+  rm -f "$archive"
+  echo "The slice bills until: gcloud compute tpus queued-resources delete $TPU --zone=$ZONE --force" >&2
+}
 git -C "$(dirname "$0")/../.." archive HEAD >"$archive"
+trap finish EXIT
 
-create() {
-  [[ -z $(state) ]] || tpu delete "$TPU"
-  tpu create "$TPU" --accelerator-type="$TYPE" --version="$RUNTIME" --spot
+# Waits for capacity for as long as it takes. It fails only if the request itself does.
+acquire() {
+  until [[ $(state) == READY ]]; do
+    case $(request state) in
+      '')
+        if is_preempted; then tpu delete "$TPU" || return; fi
+        queue create "$TPU" --node-id="$TPU" --accelerator-type="$TYPE" \
+          --runtime-version="$RUNTIME" --spot || return
+        ;;
+      FAILED)
+        local code
+        code=$(request failedData.error.code)
+        echo "The request failed: $(request failedData.error.message)" >&2
+        queue delete "$TPU" && [[ $code == 8 ]] || return # 8 is RESOURCE_EXHAUSTED.
+        ;;
+      SUSPENDED) queue delete "$TPU" || return ;; # It is never granted again.
+      ACTIVE) if is_preempted; then queue delete "$TPU" --force || return; fi ;;
+      *) echo "Waiting for a $TYPE in $ZONE." >&2 ;;
+    esac
+    sleep "$PAUSE"
+  done
 }
 
 install() {
@@ -32,23 +68,31 @@ install() {
       GINRAIL_EXTRAS=tpu ginrail/scripts/run true'
 }
 
+# A trainer outlives a dropped connection, and holds the chips. Its lock shows that `pid` is still its.
+clear_workers() {
+  on_all 'cd ginrail && { flock -n lock true || kill -KILL "$(cat pid)"; flock -w 120 lock rm -f status; }'
+}
+
 # gcloud doesn't pass on the workers' exit status, so each leaves it in a file.
 run() {
-  on_all 'pkill -KILL -x train; rm -f ginrail/status' || true
-  on_all "cd ginrail && GINRAIL_EXTRAS=tpu scripts/run train ${*@Q}; echo \$? >status" >&2 || true
+  on_all "cd ginrail && exec 9>lock && flock 9 && {
+    GINRAIL_EXTRAS=tpu scripts/run train ${*@Q} & echo \$! >pid; wait \$!; echo \$? >status; }" >&2 || true
 }
 
 failures=0
 while true; do
   status=lost
-  if { [[ $(state) == READY ]] || create; } && install; then
+  if ! acquire; then
+    status=refused
+  elif install && clear_workers; then
     run "$@"
     status=$(tpu ssh "$TPU" --worker=0 --command='cat ginrail/status') || status=lost
   fi
   case $status in
     0 | 2 | 3) break ;; # done, a mistake, or diverged: another try would end the same way
     75) failures=0 ;;
-    *) [[ $(state) =~ PREEMPTED|TERMINATED ]] || failures=$((failures + 1)) ;;
+    refused) failures=$((failures + 1)) ;;
+    *) [[ $(state) != READY ]] || failures=$((failures + 1)) ;; # A preemption is no failure.
   esac
   if ((failures >= MAX_FAILURES)); then
     status=1
@@ -57,5 +101,4 @@ while true; do
   echo "The run ended with status $status. Starting it again in $PAUSE s." >&2
   sleep "$PAUSE"
 done
-echo "The slice bills until: gcloud compute tpus tpu-vm delete $TPU --zone=$ZONE" >&2
 exit "$status"

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from drills.processes import rows
-from ginrail.config.loading import trainer_in
+from ginrail.config.runs import trainer_in
 from ginrail.inference import load
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from drills.processes import Process
 from ginrail.checks.deep import finding
-from ginrail.checks.subject import Subject
+from ginrail.checks.subject import ModelUnderTest
 from ginrail.core import child, custom_backward, mode, param
 from ginrail.data import Arrays
 from ginrail.layers import (
@@ -25,6 +25,7 @@ from ginrail.layers import (
     SelfAttention,
 )
 from ginrail.training import Trainer
+from support.commands import command
 
 COUNTER = itertools.count()
 
@@ -57,6 +58,7 @@ FAULTS = {
     ),
     "a scale by the length": ("padding", lambda x: x / x.shape[1], LOCAL),
     "a sum with no cache": ("cached decoding", lambda x: x.cumsum(1), LOCAL),
+    "a decoder that crashes": ("cached decoding", lambda x: x.reshape(len(x), 24, 8), LOCAL),
     "an unused parameter": (
         "missing gradients",
         lambda x: (param("w", [2], Constant()), x)[1],
@@ -74,7 +76,7 @@ FAULTS = {
 def verdict(folder, check, model, data=None):
     tokens = np.random.default_rng(0).integers(1, 9, (4, 25))
     data = Arrays(data or (tokens[:, :-1], tokens[:, 1:]))
-    return finding(Subject(Trainer(model, data, folder, batch_size=4)), check).verdict
+    return finding(ModelUnderTest(Trainer(model, data, folder, batch_size=4)), check).verdict
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -108,3 +110,20 @@ def test_the_command_passes_reformer_and_catches_a_schedule_that_counts(tmp_path
     faulty = Process("check", "--deep", "--json", "--config=my.gin", cwd=tmp_path).ends(2)
     checks = json.loads(faulty.stdout)["checks"]
     assert [name for name in checks if checks[name]["verdict"] != "passed"] == ["exact resume"]
+
+
+@pytest.mark.slow
+def test_the_command_passes_the_decoder_with_each_pattern():
+    patterns = "[@DotProductAttention, @near/DotProductAttention, @LocalAttention, @LSHAttention]"
+    bindings = [f"DecoderLM.attention={patterns}", "DecoderLM.n_layers=4", "DecoderLM.qk_norm=True"]
+    bindings += ["near/DotProductAttention.window=9", "LocalAttention.window=8"]
+    bindings += [
+        "LSHAttention.chunk_len=8",
+        "LSHAttention.n_buckets=4",
+        "DecoderLM.recompute='layers'",
+    ]
+    flags = [f"--gin.{binding}" for binding in bindings]
+    assert (
+        command("check", "--deep", "--config=decoder_tiny.gin", *flags).stdout.count("passed  ")
+        == 6
+    )

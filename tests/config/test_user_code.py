@@ -8,7 +8,7 @@ import pytest
 from drills.processes import Process
 from ginrail import UsageError
 from ginrail.config.loading import load
-from ginrail.training.trainer import rehearse
+from ginrail.training.trainer import preflight_of
 
 MODULE = """\
 import gin
@@ -32,7 +32,7 @@ def model{n}(tokens, vocab: int = 256, broken: bool = False):
 NUMBERS = itertools.count()
 
 
-def rehearsed(folder, lines, module=MODULE):
+def checked(folder, lines, module=MODULE):
     n = next(NUMBERS)  # Gin remembers a name for as long as the process lives.
     (folder / f"mine{n}.py").write_text(module.format(n=n))
     (folder / "text").write_text("plain text\n" * 30 + "naïve\n" + "more\n" * 30)
@@ -42,15 +42,15 @@ def rehearsed(folder, lines, module=MODULE):
     trainer = config.trainer(output_dir=folder / "run")
     config.require_effect(trainer)
     with config.locating():
-        return rehearse(trainer)
+        return preflight_of(trainer)
 
 
 def test_a_helper_that_is_only_called_takes_its_bindings(tmp_path):
-    assert rehearsed(tmp_path, "helper{n}.scale = 2").shapes.count_parameters() == 2304
+    assert checked(tmp_path, "helper{n}.scale = 2").shapes.count_parameters() == 2304
 
 
 def test_switching_to_another_model_excuses_the_helpers_of_the_first(tmp_path):
-    assert rehearsed(tmp_path, "helper{n}.scale = 2\nTrainer.model = @RecurrentLM()").calls
+    assert checked(tmp_path, "helper{n}.scale = 2\nTrainer.model = @RecurrentLM()").calls
 
 
 @pytest.mark.parametrize(
@@ -68,13 +68,13 @@ def test_switching_to_another_model_excuses_the_helpers_of_the_first(tmp_path):
 )
 def test_a_mistake_is_named_with_its_line(tmp_path, lines, message):
     with pytest.raises(UsageError, match=message):
-        rehearsed(tmp_path, lines)
+        checked(tmp_path, lines)
 
 
 @pytest.mark.parametrize("line", ["def f(:", "import no_such_package", "1 / 0"])
 def test_a_module_that_cannot_be_imported_is_named_with_its_line(tmp_path, line):
     with pytest.raises(UsageError, match=r"my\.gin:1: Can't import .*\n  .*mine\d+\.py:2: "):
-        rehearsed(tmp_path, "", module=f"\n{line}\n")
+        checked(tmp_path, "", module=f"\n{line}\n")
 
 
 @pytest.mark.parametrize(("label", "message"), [("6", "n_classes to 7"), ("-1", "Count from 0")])

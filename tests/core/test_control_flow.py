@@ -3,7 +3,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from ginrail.core import Variables, child, next_key, remat, scan, set_state, state, transform
+from ginrail.core import (
+    Variables,
+    child,
+    next_key,
+    param,
+    remat,
+    scan,
+    scan_layers,
+    set_state,
+    state,
+    transform,
+)
 from ginrail.layers import Chunked, Dense, Dropout, Serial
 from support.checks import KEY, assert_close, normal, run
 
@@ -39,3 +50,27 @@ def test_scan_shares_parameters_threads_state_and_draws_fresh_keys():
         expected = expected @ variables.params["dense/kernel"] + x
     assert_close(h, expected)
     assert variables.state["calls"] == 5 and len(set(draws.tolist())) == 5
+
+
+@pytest.mark.parametrize("period", [1, 2, 4])
+def test_equal_layers_are_traced_once_and_equal_a_loop(period):
+    traced = []
+
+    def block(power):
+        def call(x, shift):
+            traced.append(power)
+            set_state("calls", state("calls", lambda: 0) + power)
+            return jnp.tanh(x @ param("w", (3, 3), jax.random.normal)) ** power + shift
+
+        return call
+
+    layers, x = [block(power + 1) for power in range(period)] * (4 // period), normal(2, 3)
+    model = transform(lambda x: scan_layers(layers, x, 0.5))
+    variables = model.init(KEY, x)
+    traced.clear()
+    y, after = model.apply(variables, KEY, x)
+    for index in range(4):
+        x = np.tanh(x @ np.asarray(variables.params[f"{index}/w"])) ** (index % period + 1) + 0.5
+        assert after.state[f"{index}/calls"] == index % period + 1
+    assert_close(y, x)
+    assert len(traced) == period

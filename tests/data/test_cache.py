@@ -1,20 +1,29 @@
 import os
 import subprocess
 import sys
+import tempfile
 import tracemalloc
+import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from drills.processes import Process, train
 from ginrail import RunFailure
-from ginrail.data import Characters, Text, cache, corpus
-from ginrail.data.batches import Position, training_batches
-from ginrail.data.sources import Share
+from ginrail.cli import compilation_cache
+from ginrail.data import Characters, Text
+from ginrail.data.formats import cache
+from ginrail.data.loading.batches import Position, training_batches
+from ginrail.data.loading.sources import HostShard
+from ginrail.data.preparation import corpus, tokenising
+from support.sandbox import require
 
+CASES = Path(__file__).parents[1] / "cases"
 BUILDER = """
 import os, sys, time
 import numpy as np
-from ginrail.data.cache import cached
+from ginrail.data.formats.cache import cached
 
 def build(append):
     print("built")
@@ -25,6 +34,8 @@ def build(append):
 
 assert cached("name", 1, build).arrays["x"].tolist() == list(range(9))
 """
+# With the cache mounted read-only, since root may write whatever the permissions are.
+READ_ONLY = 'mount --bind -o ro "$GINRAIL_CACHE" "$GINRAIL_CACHE"'
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +52,7 @@ def test_after_a_killed_build_one_of_several_processes_builds(folder):
     processes = [start("live") for _ in range(3)]
     assert sorted(process.communicate()[0] for process in processes) == [b"", b"", b"built\n"]
     assert [process.returncode for process in processes] == [0, 0, 0]
-    assert not list(folder.rglob("draft"))
+    assert not list(folder.rglob("*draft"))
 
 
 def test_text_is_tokenised_once_and_again_when_it_changes(tmp_path, folder, monkeypatch):
@@ -66,7 +77,7 @@ def test_text_is_tokenised_once_and_again_when_it_changes(tmp_path, folder, monk
 def test_a_sampled_vocabulary_and_short_pieces_give_the_same_tokens(tmp_path, monkeypatch):
     text = "".join(np.random.default_rng(0).choice(list("aé日😀"), 3000)) + "\n"
     (tmp_path / "text").write_text(text)
-    monkeypatch.setattr(corpus, "SAMPLE_BYTES", 1000)
+    monkeypatch.setattr(tokenising, "SAMPLE_BYTES", 1000)
     monkeypatch.setattr(corpus, "_PIECE_BYTES", 50)
     splits = Text(str(tmp_path / "text"), 8, tokenizer=Characters()).load()
     vocabulary = Characters().open(splits.kept["characters.json"])
@@ -77,13 +88,54 @@ def test_the_heap_does_not_grow_with_the_corpus(tmp_path):
     (tmp_path / "text").write_text("All work and no play.\n" * 3_000_000)
     tracemalloc.start()
     try:
-        next(training_batches(Text(str(tmp_path / "text")).load(), Share(8), 0, Position()))
+        next(training_batches(Text(str(tmp_path / "text")).load(), HostShard(8), 0, Position()))
         assert tracemalloc.get_traced_memory()[1] < 16 * 2**20
     finally:
         tracemalloc.stop()
 
 
-def test_a_cache_that_cannot_be_written_is_explained(folder):
+def test_a_cache_that_cannot_be_written_gives_way_to_a_temporary_one(
+    tmp_path, folder, monkeypatch, capsys
+):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (tmp_path / "text").write_text("abc " * 50)
     folder.write_text("in the way")
+    data = Text(str(tmp_path / "text"), 8, tokenizer=Characters())
+    fingerprint = data.load().fingerprint
+    assert capsys.readouterr().err.count("GINRAIL_CACHE") == 1
+    monkeypatch.setenv("GINRAIL_CACHE", str(tmp_path / "lr[0.01] a*b"))
+    assert data.load().fingerprint == fingerprint and folder.read_text() == "in the way"
+
+
+def test_it_is_explained_if_no_folder_can_be_written(folder, monkeypatch):
+    folder.write_text("in the way")
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
     with pytest.raises(RunFailure, match="GINRAIL_CACHE"):
         Text().load()
+
+
+def test_only_jax_s_own_files_of_a_damaged_program_are_removed(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
+    kept = ["jit_f-notes.txt", "jit_g-1a-cache"]
+    for name in [*kept, "jit_f-1a-cache", "jit_f-1a-atime"]:
+        (tmp_path / name).touch()
+    compilation_cache.turn_on()
+    warnings.showwarning("Error reading persistent compilation cache entry for 'jit_f': cut short")
+    assert sorted(file.name for file in tmp_path.iterdir()) == kept
+
+
+@pytest.mark.slow
+def test_commands_work_with_a_read_only_cache(tmp_path, folder, monkeypatch):
+    require("unshare")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    (folder / "programs").mkdir(parents=True)
+    Text(str(CASES / "prose.txt"), 8).load()
+    prefix = ["unshare", "--mount", *["--map-root-user"] * bool(os.geteuid())]
+    prefix += ["sh", "-c", f'{READ_ONLY} && exec "$@"', "sh"]
+    flags = f"--config={CASES / 'micro.gin'}", f"--data={CASES / 'prose.txt'}"
+    assert "GINRAIL_CACHE" not in train("run", *flags, prefix=prefix).ends(0).stderr
+    other = Process("eval", "run", f"--data={CASES / 'accents.txt'}", prefix=prefix).ends(0)
+    assert "GINRAIL_CACHE" in other.stderr and "loss" in other.stdout

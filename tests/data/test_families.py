@@ -15,11 +15,12 @@ from ginrail.data import (
     LabelledText,
     Mixture,
     ParallelText,
+    Recall,
     SentencePiece,
     Text,
 )
-from ginrail.data.batches import Position, evaluation_batches, training_batches
-from ginrail.data.sources import Share
+from ginrail.data.loading.batches import Position, evaluation_batches, training_batches
+from ginrail.data.loading.sources import HostShard
 from support import samples
 
 
@@ -29,8 +30,8 @@ def root(tmp_path, monkeypatch):
     return tmp_path
 
 
-def read(splits, count, share=Share(8), start=Position()):  # noqa: B008
-    return list(itertools.islice(training_batches(splits, share, 0, start), count))
+def read(splits, count, shard=HostShard(8), start=Position()):  # noqa: B008
+    return list(itertools.islice(training_batches(splits, shard, 0, start), count))
 
 
 def same(a, b):
@@ -51,6 +52,7 @@ def same(a, b):
         ),
         Duplication(8),
         Copy(),
+        Recall(24, 3),
     ],
     ids=lambda data: type(data).__name__,
 )
@@ -59,7 +61,7 @@ def test_batches_resume_exactly_and_do_not_depend_on_the_hosts(root, data):
     splits = data.load()
     for done in (1, 13, 20):
         assert same(read(splits, 30 - done, start=batches[done - 1][1]), batches[done:])
-    halves = [[batch for batch, _ in read(splits, 30, Share(8, host, 2))] for host in (0, 1)]
+    halves = [[batch for batch, _ in read(splits, 30, HostShard(8, host, 2))] for host in (0, 1)]
     assert same(jax.tree.map(lambda *x: np.concatenate(x), *halves), [b for b, _ in batches])
     assert len({batch.inputs[0].shape for batch, _ in batches}) <= 3
 
@@ -68,7 +70,7 @@ def test_an_epoch_of_pairs_has_each_once_shifted_and_masked(root):
     data = ParallelText("parallel", tokenizer=Characters(), length_buckets=[10, 25])
     splits, found, widths = data.load(), [], set()
     vocabulary = data.tokenizer.open(splits.kept["characters.json"])
-    for ((source, shifted), target, mask), _ in read(splits, 25, Share(4)):
+    for ((source, shifted), target, mask), _ in read(splits, 25, HostShard(4)):
         widths.add(target.shape[1])
         assert (shifted[:, 0] == 1).all() and same(shifted[:, 1:], target[:, :-1])
         for a, b, length in zip(
@@ -106,7 +108,9 @@ def test_idx_and_npz_give_the_same_images(root):
     (x, y), (x_test, y_test) = samples.images(100), samples.images(20, 1)
     np.savez("images.npz", x_train=x, y_train=y, x_test=x_test, y_test=y_test)
     for path in ("idx", "images.npz"):
-        (batch,) = evaluation_batches(Images(path, flip=True).load().eval, "input", Share(20), None)
+        (batch,) = evaluation_batches(
+            Images(path, flip=True).load().eval, "input", HostShard(20), None
+        )
         np.testing.assert_allclose(batch.inputs[0], x_test[..., None] / 255, rtol=1e-6)
         assert same(batch.target, y_test)
     assert "90 images and 10 held out" in Images("idx", "train[90%:]").load().description
@@ -114,7 +118,7 @@ def test_idx_and_npz_give_the_same_images(root):
 
 def test_each_training_image_is_a_crop_perhaps_flipped(root):
     plain, moved = (
-        read(Images("idx", crop_padding=n, flip=n > 0).load(), 2, Share(100)) for n in (0, 1)
+        read(Images("idx", crop_padding=n, flip=n > 0).load(), 2, HostShard(100)) for n in (0, 1)
     )
     seen = set()
     for (before, _), (after, _) in zip(plain, moved, strict=True):
@@ -133,13 +137,29 @@ def test_the_synthetic_tasks_score_only_the_copy():
     (((tokens,), target, mask), _), *_ = read(Duplication(10).load(), 1)
     assert same(target[:, :5], target[:, 5:]) and same(tokens[:, 1:], target[:, :-1])
     assert same(target[0] == 0, np.arange(10) % 5 == 0) and mask[0].tolist() == [0] * 6 + [1] * 4
-    (((inputs,), target, mask), _), *_ = read(Copy().load(), 1, Share(200))
+    (((inputs,), target, mask), _), *_ = read(Copy().load(), 1, HostShard(200))
     assert set(mask.sum(1)) == set(range(1, 21))
     for x, y, scored in zip(inputs, target, mask > 0, strict=True):
         length = x[:, 8].argmax()
         assert same(y[scored], x[:length, :8]) and not x[scored].any()
-    held_out = next(evaluation_batches(Copy().load().eval, "input", Share(4), None))
+    held_out = next(evaluation_batches(Copy().load().eval, "input", HostShard(4), None))
     assert set(held_out.mask.sum(1)) == {40}
+
+
+def test_recall_scores_each_key_s_second_value():
+    batches = read(Recall(40, 5, 16).load(), 5)
+    assert [batch.target.shape[1] for batch, _ in batches] == [40] * 5
+    for ((tokens,), target, mask), _ in batches:
+        assert same(tokens[:, 1:], target[:, :-1])
+        for row in zip(tokens, target, mask, strict=True):
+            values = {}
+            for token, following, is_scored in zip(*row, strict=True):
+                assert is_scored == (token in values)
+                if 0 < token < 8:
+                    assert 8 <= values.setdefault(token, following) == following
+            assert len(values) == row[2].sum() == 5
+    with pytest.raises(UsageError, match="only 4 fit in 16 tokens"):
+        Recall(16, 5).load()
 
 
 @pytest.mark.parametrize(
@@ -150,7 +170,7 @@ def test_the_synthetic_tasks_score_only_the_copy():
         (ParallelText("parallel"), "parallel/train.de.gz", b"plain", "Can't read"),
         (LabelledText("labelled"), "labelled/test.txt", b"1 a\nyes b", "test.txt:2: Start each"),
         (LabelledText("labelled", tokenizer=SentencePiece(8)), "x", b"", "Raise SentencePiece"),
-        (Images("idx"), "idx/train-images-idx3-ubyte", b"\0\0\x08\x01\0\0\0\x09abc", "cut short"),
+        (Images("idx"), "idx/train-images-idx3-ubyte", b"\0\0\x08\x01\0\0\0\x09abc", "truncated"),
         (Images("a.npz"), "a.npz", b"\x80\x04N.", "Save plain arrays"),
         (Images("idx"), "idx/extra-images-idx3-ubyte", b"", "no extra-labels-idx1-ubyte"),
         (Images("labelled"), "x", b"", "has no training images"),

@@ -11,19 +11,13 @@ import pytest
 from PIL import Image
 
 from ginrail import UsageError
-from ginrail.data import (
-    Characters,
-    Images,
-    LabelledText,
-    ParallelText,
-    Text,
-    labels,
-    tables,
-    text_files,
-)
-from ginrail.data.batches import evaluation_batches
-from ginrail.data.sources import Share
-from ginrail.data.text_files import TextReader
+from ginrail.data import Characters, Images, LabelledText, ParallelText, Text
+from ginrail.data.datasets import labels
+from ginrail.data.formats import text_files
+from ginrail.data.formats.records import tables
+from ginrail.data.formats.text_files import TextReader
+from ginrail.data.loading.batches import evaluation_batches
+from ginrail.data.loading.sources import HostShard
 from ginrail.paths import as_path
 
 PARTS = [
@@ -59,7 +53,7 @@ def saved(rng, text):
 
 
 def everything(splits, source=None):
-    (batch,) = evaluation_batches(source or splits.whole, splits.input_name, Share(100), None)
+    (batch,) = evaluation_batches(source or splits.whole, splits.input_name, HostShard(100), None)
     return batch.inputs[0][batch.mask > 0], batch.target[batch.mask > 0]
 
 
@@ -216,8 +210,7 @@ def test_an_array_of_objects_is_never_unpickled(tmp_path):
     ],
 )
 def test_a_fault_is_named_with_its_line(tmp_path, monkeypatch, kind, name, content, message):
-    for module in (tables, text_files):
-        monkeypatch.setattr(module, "MAX_RECORD", 1000)
+    monkeypatch.setattr(text_files, "MAX_RECORD", 1000)
     (tmp_path / name).write_text(content)
     with pytest.raises(UsageError, match=message):
         kind(str(tmp_path / name)).load()

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from ginrail.data import Arrays, Pipeline
-from ginrail.data.batches import Position, evaluation_batches, training_batches
 from ginrail.data.lazy_tensorflow import tensorflow
-from ginrail.data.sources import Share
+from ginrail.data.loading.batches import Position, evaluation_batches, training_batches
+from ginrail.data.loading.sources import HostShard
 
 EXAMPLES = np.arange(26, dtype=np.float32)[:, None], np.arange(26)
 
@@ -22,16 +22,16 @@ def splits(request):
     return (Arrays(EXAMPLES, EXAMPLES) if indexed else Pipeline(dataset, dataset)).load()
 
 
-def read(splits, count, share=Share(4), seed=0, start=Position()):  # noqa: B008
-    batches = itertools.islice(training_batches(splits, share, seed, start), count)
+def read(splits, count, shard=HostShard(4), seed=0, start=Position()):  # noqa: B008
+    batches = itertools.islice(training_batches(splits, shard, seed, start), count)
     return [(batch.target.tolist(), position) for batch, position in batches]
 
 
 def test_each_epoch_is_a_new_seeded_permutation(splits):
-    batches = read(splits, 26, Share(2))
+    batches = read(splits, 26, HostShard(2))
     first, second = np.reshape([rows for rows, _ in batches], (2, 26)).tolist()
     assert sorted(first) == sorted(second) == list(range(26)) != first != second
-    assert read(splits, 26, Share(2)) == batches != read(splits, 26, Share(2), seed=1)
+    assert read(splits, 26, HostShard(2)) == batches != read(splits, 26, HostShard(2), seed=1)
 
 
 def test_reading_resumes_from_any_position(splits):
@@ -41,14 +41,14 @@ def test_reading_resumes_from_any_position(splits):
 
 
 def test_hosts_read_slices_of_the_same_global_batches(splits):
-    halves = [read(splits, 16, Share(4, host, 2)) for host in range(2)]
+    halves = [read(splits, 16, HostShard(4, host, 2)) for host in range(2)]
     assert [(a + b, place) for (a, place), (b, _) in zip(*halves, strict=True)] == read(splits, 16)
 
 
 @pytest.mark.parametrize("limit", [None, 9])
 def test_evaluation_sees_each_example_once_and_all_hosts_end_together(splits, limit):
     hosts = [
-        list(evaluation_batches(splits.eval, "input", Share(8, h, 4), limit)) for h in range(4)
+        list(evaluation_batches(splits.eval, "input", HostShard(8, h, 4), limit)) for h in range(4)
     ]
     assert len({len(batches) for batches in hosts}) == 1
     counted = [

@@ -6,13 +6,13 @@ import pytest
 
 from ginrail import UsageError
 from ginrail.data import Characters, Mixture, Text
-from ginrail.data.batches import Position, evaluation_batches, training_batches
-from ginrail.data.sources import Share
+from ginrail.data.loading.batches import Position, evaluation_batches, training_batches
+from ginrail.data.loading.sources import HostShard
 from ginrail.data.tokenizers import Bytes
 
 
 def targets(source, batch_size=3):
-    batches = evaluation_batches(source, "input", Share(batch_size), None)
+    batches = evaluation_batches(source, "input", HostShard(batch_size), None)
     return bytes(int(t) for batch in batches for t in batch.target[batch.mask > 0])
 
 
@@ -24,7 +24,7 @@ def test_the_last_tenth_is_held_out_and_each_of_its_bytes_is_predicted_once(tmp_
     (tmp_path / "text").write_bytes(text)
     splits, cut = Text(str(tmp_path / "text"), seq_len, raw=True).load(), size * 9 // 10
     assert targets(splits.eval) == text[cut + 1 :]
-    batches = training_batches(splits, Share(2), seed, Position())
+    batches = training_batches(splits, HostShard(2), seed, Position())
     for _ in range(40):
         batch, _ = next(batches)
         for x, y in zip(batch.inputs[0].tolist(), batch.target.tolist(), strict=True):
@@ -49,7 +49,7 @@ def test_the_fingerprint_follows_the_contents_and_not_the_path(tmp_path):
 def test_too_little_text_is_refused(tmp_path, text, message):
     (tmp_path / "text").write_text(text)
     with pytest.raises(UsageError, match=message):
-        next(training_batches(Text(str(tmp_path / "text"), 64).load(), Share(2), 0, Position()))
+        next(training_batches(Text(str(tmp_path / "text"), 64).load(), HostShard(2), 0, Position()))
 
 
 def test_a_character_that_spans_tokens_is_decoded_whole():
@@ -86,8 +86,8 @@ def test_packed_documents_are_numbered_and_no_target_crosses_an_end(tmp_path, to
     (tmp_path / "d.jsonl").write_text("\n".join(json.dumps({"text": d}) for d in documents))
     splits = Text(str(tmp_path / "d.jsonl"), 24, tokenizer=tokenizer, pack=True).load()
     (end,) = tokenizer.open(splits.kept.get(tokenizer.file_name)).encode("\n")
-    batches = [next(training_batches(splits, Share(8), 0, Position()))[0]]
-    batches += evaluation_batches(splits.eval, splits.input_name, Share(1), 1)
+    batches = [next(training_batches(splits, HostShard(8), 0, Position()))[0]]
+    batches += evaluation_batches(splits.eval, splits.input_name, HostShard(1), 1)
     for (tokens, numbers), _, mask in batches:
         ends = tokens == end
         assert (numbers == 1 + ends.cumsum(1) - ends).all() and (mask == ~ends).all()
@@ -100,7 +100,7 @@ def test_a_mixture_keeps_its_proportions_and_reads_each_source_epoch_by_epoch(tm
         (tmp_path / str(index)).write_bytes(bytes(alphabet))
     sources = [Text(str(tmp_path / str(index)), 1, raw=True) for index in range(3)]
     splits = Mixture(sources, [0.6, 0.1, 0.3]).load()
-    batches = training_batches(splits, Share(7), 0, Position())
+    batches = training_batches(splits, HostShard(7), 0, Position())
     seen = np.concatenate([next(batches)[0].inputs[0][:, 0] for _ in range(100)])
     for alphabet, weight in zip(alphabets, [0.6, 0.1, 0.3], strict=True):
         is_own = np.isin(seen, alphabet)

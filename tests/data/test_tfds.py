@@ -1,13 +1,17 @@
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import filelock
 import numpy as np
 import pytest
 
 from ginrail import UsageError
-from ginrail.data import Characters, Images, LabelledText, Text, downloads
-from ginrail.data.batches import Position, evaluation_batches, training_batches
+from ginrail.data import Characters, Images, LabelledText, Text
+from ginrail.data.formats import downloads, tfds
 from ginrail.data.lazy_tensorflow import tensorflow_datasets
-from ginrail.data.sources import Share
+from ginrail.data.loading.batches import Position, evaluation_batches, training_batches
+from ginrail.data.loading.sources import HostShard
 
 LINES = [f"Line {n} of the text." for n in range(50)]
 
@@ -39,7 +43,8 @@ def notes(tmp_path_factory):
                 yield n, {"text": line, "image": np.full((3, 2, 1), n, np.uint8), "label": n}
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TFDS_DATA_DIR", str(tmp_path_factory.mktemp("tfds")))
+        # TFDS read TFDS_DATA_DIR when it was imported.
+        patch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path_factory.mktemp("tfds")))
         yield Notes
 
 
@@ -47,20 +52,20 @@ def test_text_comes_whole_with_the_last_tenth_held_out():
     splits = Text("tfds:notes", 16).load()
 
     def lines(source):
-        batches = evaluation_batches(source, "input", Share(4), None)
+        batches = evaluation_batches(source, "input", HostShard(4), None)
         return bytes(int(t) for b in batches for t in b.target[b.mask > 0]).decode().splitlines()
 
     assert len(lines(splits.eval)) == 5
     assert sorted(lines(splits.train) + lines(splits.eval)) == sorted(LINES)
-    batches = training_batches(splits, Share(4), 0, Position())
+    batches = training_batches(splits, HostShard(4), 0, Position())
     (_, position), (second, _) = next(batches), next(batches)
-    resumed, _ = next(training_batches(splits, Share(4), 0, position))
+    resumed, _ = next(training_batches(splits, HostShard(4), 0, position))
     assert np.array_equal(resumed.target, second.target)
     assert np.array_equal(second.inputs[0][:, 1:3], second.target[:, :2])
 
 
 def test_images_are_scaled_and_keep_their_labels():
-    batch, _ = next(training_batches(Images("tfds:notes").load(), Share(8), 0, Position()))
+    batch, _ = next(training_batches(Images("tfds:notes").load(), HostShard(8), 0, Position()))
     assert batch.inputs[0].shape == (8, 3, 2, 1)
     np.testing.assert_allclose(batch.inputs[0][:, 0, 0, 0], batch.target / 255, rtol=1e-6)
 
@@ -81,10 +86,11 @@ def test_mistakes_are_explained_briefly(data, message):
 
 @pytest.mark.parametrize("form", ["tfrecord", "array_record"])
 def test_a_prepared_folder_gives_slices_of_any_kind_of_data(notes, tmp_path, form):
-    notes(data_dir=tmp_path, file_format=form).download_and_prepare()
+    notes(data_dir=tmp_path / "made", file_format=form).download_and_prepare()
+    tmp_path = (tmp_path / "made").rename(tmp_path / "thesis [old] a*b")
 
     def targets(source, name="input"):
-        batches = evaluation_batches(source, name, Share(4), None)
+        batches = evaluation_batches(source, name, HostShard(4), None)
         return [int(t) for batch in batches for t in batch.target[batch.mask > 0]]
 
     folder = str(tmp_path / "notes")
@@ -92,7 +98,7 @@ def test_a_prepared_folder_gives_slices_of_any_kind_of_data(notes, tmp_path, for
     assert sorted(order) == list(range(50))
     sliced = Images(f"tfds:{folder}:train[:40%]", size=(4, 4)).load()
     assert targets(sliced.train) == order[:18] and targets(sliced.eval) == order[18:20]
-    assert next(training_batches(sliced, Share(2), 0, Position()))[0].inputs[0].shape == (
+    assert next(training_batches(sliced, HostShard(2), 0, Position()))[0].inputs[0].shape == (
         2,
         4,
         4,
@@ -113,10 +119,75 @@ def test_a_download_that_gets_no_answer_is_given_up(notes, monkeypatch, listens)
         if listens:
             server.listen()
 
-        def download(self, manager):
-            manager.download(f"http://127.0.0.1:{server.getsockname()[1]}/notes.txt")
-
-        name = f"far{'x' * listens}"
-        type(notes)(name.title(), (notes,), {"_split_generators": download, "__module__": __name__})
+        url, name = f"http://127.0.0.1:{server.getsockname()[1]}/notes.txt", f"far{'x' * listens}"
+        # Every data set in TFDS's catalogue lists its URLs so.
+        members = {"url_infos": {url: None}, "__module__": __name__}
+        members["_split_generators"] = lambda self, manager: manager.download(url)
+        type(notes)(name.title(), (notes,), members)
         with pytest.raises(UsageError, match=r"127\.0\.0\.1 gave no answer"):
             Text(f"tfds:{name}").load()
+
+
+def variant(notes, name, **members):
+    return type(notes)(name, (notes,), {"__module__": __name__, **members})
+
+
+def test_of_two_hosts_one_prepares_and_the_other_waits_for_it(notes, monkeypatch):
+    builds, both_ask = [], threading.Barrier(2, timeout=60)
+
+    class Lock(filelock.FileLock):
+        def __enter__(self):
+            both_ask.wait()
+            return super().__enter__()
+
+    def split_generators(self, manager):
+        builds.append(self)
+        return {"train": self._generate_examples()}
+
+    monkeypatch.setattr(filelock, "FileLock", Lock)
+    variant(notes, "Shared", _split_generators=split_generators)
+    with ThreadPoolExecutor() as hosts:
+        found = list(hosts.map(lambda _: tfds.find("tfds:shared", None), range(2)))
+    assert len(builds) == 1 and found[0].splits == found[1].splits
+
+
+def test_the_slower_host_uses_the_other_s_copy_where_locks_do_not_reach(notes):
+    def split_generators(self, manager):
+        if not others:
+            others.append(type(self)())
+            others[0].download_and_prepare()
+        return {"train": self._generate_examples()}
+
+    others = []
+    variant(notes, "Raced", _split_generators=split_generators)
+    assert tfds.find("tfds:raced", None).folder == others[0].data_dir
+
+
+@pytest.mark.parametrize(
+    ("name", "build", "cause"),
+    [
+        ("Beamed", lambda tfds: tfds.core.lazy_imports.apache_beam, "pip install apache-beam"),
+        ("Lacking", lambda tfds: __import__("no_such_codec"), "needs the module no_such_codec"),
+        ("Broken", lambda tfds: {}["field"], "'field'"),
+    ],
+)
+def test_a_failure_to_prepare_has_its_real_cause(notes, name, build, cause):
+    variant(notes, name, _split_generators=lambda self, manager: build(tensorflow_datasets()))
+    with pytest.raises(UsageError, match=cause) as error:
+        Text(f"tfds:{name.lower()}").load()
+    assert "network" not in str(error.value)
+
+
+@pytest.mark.parametrize("name", ["c4", "wikipedia"])
+def test_beam_is_asked_for_before_any_download(monkeypatch, name):
+    monkeypatch.setattr(downloads, "_require_a_server", lambda _: pytest.fail("It would download."))
+    with pytest.raises(UsageError, match="Apache Beam"):
+        Text(f"tfds:{name}").load()
+
+
+def test_several_hosts_do_not_prepare_in_a_bucket(notes, monkeypatch):
+    monkeypatch.setattr(downloads, "is_remote", lambda _: True)
+    monkeypatch.setattr("jax.distributed.is_initialized", lambda: True)
+    variant(notes, "InBucket")
+    with pytest.raises(UsageError, match="on one machine"):
+        Text("tfds:in_bucket").load()

@@ -1,13 +1,18 @@
-"""The commands, in processes of their own."""
+"""The commands, as a user runs them."""
 
+import importlib
 import json
 import math
+import os
+import shlex
 import subprocess
 import sys
 
 import pytest
 
 from drills.processes import FAULTY, Process, losses, rows, saved_steps, train, trainer
+from ginrail.cli import arguments, main
+from support.commands import command
 
 pytestmark = pytest.mark.xdist_group("commands")
 TINY = "--config=reformer_tiny.gin"
@@ -28,35 +33,38 @@ def test_train_fills_the_run_folder_and_ends_with_a_sample(first):
     assert rows(run, "eval")[-1]["bits_per_byte"] < 0.5 and saved_steps(run) == [50, 100]
     assert json.loads((run / "run.json").read_text())["format_version"] == 1
     assert "brown fox" in process.stdout and "ginrail sample runs/reformer_tiny" in process.stdout
-    ours = ("Model ", "Data ", "Devices ", "Run ", "step ")
+    ours = ("Model ", "Data ", "Devices ", "Run ", "Compiling ", "step ")
     assert all(line.startswith(ours) for line in process.stderr.splitlines()), process.stderr
 
 
+@pytest.mark.slow
 def test_the_saved_config_alone_reproduces_the_run(first, tmp_path):
     run = first[0] / "runs/reformer_tiny"
-    train(tmp_path, f"--config={run / 'config.gin'}").ends(0)
+    command("train", f"--config={run / 'config.gin'}", f"--output_dir={tmp_path}", "--json")
     assert losses(tmp_path) == losses(run)
 
 
-def test_eval_repeats_the_logged_figure_and_takes_other_data(first, tmp_path):
+def test_eval_repeats_the_logged_figure_and_takes_other_data(first, tmp_path, devices):
+    devices(3)
     run = first[0] / "runs/reformer_tiny"
-    result = json.loads(Process("eval", run, "--json", devices=3).ends(0).stdout)
+    result = json.loads(command("eval", run, "--json").stdout)
     assert result["loss"] == pytest.approx(rows(run, "eval")[-1]["loss"], abs=1e-5)
     assert result["bits_per_byte"] == pytest.approx(result["loss"] / math.log(2))
     (tmp_path / "other").write_text("Sphinx of black quartz, judge my vow.")
-    other = Process("eval", run, "--json", f"--data={tmp_path / 'other'}").ends(0)
+    other = command("eval", run, "--json", f"--data={tmp_path / 'other'}")
     assert json.loads(other.stdout)["bits_per_byte"] > 3
 
 
 def test_sample_continues_the_prompt_and_follows_its_seed(first):
     def sample(*flags):
-        return Process("sample", first[0] / "runs/reformer_tiny", *flags).ends(0).stdout
+        return command("sample", first[0] / "runs/reformer_tiny", *flags).stdout
 
     assert sample("--prompt=The qu", "--max_tokens=9", "--temperature=0") == "The quick brown\n"
     a, b, c = (sample("--temperature=3", f"--seed={seed}") for seed in (1, 1, 2))
     assert a == b != c
 
 
+@pytest.mark.slow
 def test_a_killed_and_a_preempted_run_log_the_losses_of_an_unbroken_one(tmp_path):
     flags = [FAULTY, *trainer(steps=40, checkpoint_every=5)]
     train(tmp_path / "whole", *flags).ends(0)
@@ -68,7 +76,13 @@ def test_a_killed_and_a_preempted_run_log_the_losses_of_an_unbroken_one(tmp_path
 
 
 def test_divergence_exits_3(tmp_path):
-    process = train(tmp_path, TINY, "--gin.MultifactorSchedule.constant=1e30").ends(3)
+    process = command(
+        "train",
+        TINY,
+        f"--output_dir={tmp_path}",
+        "--gin.MultifactorSchedule.constant=1e30",
+        status=3,
+    )
     assert "diverged" in process.stderr and "Traceback" not in process.stderr
 
 
@@ -86,17 +100,35 @@ def test_divergence_exits_3(tmp_path):
         (["plan", TINY, "--topology=v9"], "as in v5e:4x4"),
     ],
 )
-def test_a_mistake_exits_2_in_a_few_lines(tmp_path, arguments, message):
-    process = Process(*arguments, cwd=tmp_path, devices=2).ends(2)
+def test_a_mistake_exits_2_in_a_few_lines(tmp_path, monkeypatch, devices, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    devices(2)
+    process = command(*arguments, status=2)
     assert message in process.stderr and len(process.stderr.splitlines()) <= 3
     assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
-    ("arguments", "heavy"), [(["train", "--help"], "jax"), (["plan", TINY], "tensorflow")]
+    ("arguments", "heavy"), [(["train", "--help"], "jax"), (["check", TINY], "tensorflow")]
 )
 def test_a_heavy_library_is_loaded_only_when_needed(arguments, heavy):
     command = [sys.executable, "-X", "importtime", "-m", "ginrail.cli.main", *arguments]
     report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     imported = {line.rpartition("|")[2].strip() for line in report.splitlines()}
     assert "absl.flags" in imported and heavy not in imported
+
+
+def test_a_script_that_calls_main_runs_once():
+    script = "print('start'); from ginrail.cli.main import main; main('--version')"
+    environment = {name: x for name, x in os.environ.items() if name != "GLIBC_TUNABLES"}
+    ended = subprocess.run([sys.executable, "-uc", script], env=environment, capture_output=True)
+    assert (ended.returncode, ended.stdout.count(b"start")) == (0, 1)
+
+
+@pytest.mark.parametrize("name", main.COMMANDS)
+def test_each_command_s_help_has_an_example_that_it_takes(name):
+    example = shlex.split(
+        command(name, "--help").stdout.partition("example: ")[2].partition(">")[0]
+    )
+    module = importlib.import_module(f"ginrail.cli.{name}")
+    assert arguments.parse(module.FLAGS, example[example.index(name) + 1 :], module.USAGE)

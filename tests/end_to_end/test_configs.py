@@ -4,14 +4,25 @@ import pytest
 
 from drills.processes import losses, saved_bytes, saved_steps, train, trainer
 from ginrail.config.reading import SHIPPED
-from support import samples
+from support import pretrained, samples
 
 TEXT, IDX = "--data=text.txt", "--data=idx"
 SMALL_REFORMER = [TEXT, "--gin.SEQ_LEN=32", "--gin.ReformerLM.n_layers=2"]
 SMALL_REFORMER += ["--gin.ReformerLM.d_model=16", "--gin.ReformerLM.d_ff=16"]
+# The killed run is given more steps than it will take.
+SAME_DECAY = "--gin.WarmupStableDecay.steps=40"
 SMALL = {
     "bench_r4k": SMALL_REFORMER,
     "bench_t256": [TEXT, "--gin.SEQ_LEN=32", "--gin.TransformerLM.n_layers=1"],
+    "decoder_1b": [
+        TEXT,
+        "--gin.SEQ_LEN=32",
+        "--gin.VOCAB_SIZE=60",
+        *(f"--gin.DecoderLM.{x}" for x in ("d_model=64", "d_ff=16", "n_layers=2")),
+    ],
+    "decoder_tiny": [TEXT],
+    "finetune_chat": ["--gin.BASE=hf:base", "--data=chats.jsonl", "--gin.SEQ_LEN=64"],
+    "finetune_text": ["--gin.BASE=hf:base", TEXT, "--gin.SEQ_LEN=16"],
     "flow_images": [IDX, "--gin.ImageFlow.depth=1"],
     "gru_lm": [TEXT, "--gin.GRU.features=16"],
     "lenet_bn": [IDX],
@@ -20,9 +31,13 @@ SMALL = {
     "ntm_copy": [],
     "reformer": SMALL_REFORMER,
     "reformer_duplication": ["--gin.SEQ_LEN=32"],
+    "reformer_duplication_1024": ["--gin.SEQ_LEN=32", SAME_DECAY],
     "reformer_enwik8": SMALL_REFORMER,
+    "reformer_fast": [TEXT, "--gin.SEQ_LEN=32", SAME_DECAY],
+    "reformer_recall": [SAME_DECAY, "--gin.SEQ_LEN=32", "--gin.Recall.pairs=4"],
     "reformer_tiny": [TEXT],
     "resnet": [IDX, "--gin.ResNet.widths=[4, 8]"],
+    "shakespeare_fast": [TEXT, SAME_DECAY],
     "transformer_shakespeare": [TEXT, "--gin.TransformerLM.n_layers=1"],
     "transformer_translate": [
         "--data=parallel",
@@ -34,16 +49,18 @@ SMALL = {
 
 
 def test_no_shipped_config_is_left_out():
-    # These only resize bench_r4k.gin, which making them small would undo.
-    assert {*SMALL, "bench_r4k_deep", "bench_r16k", "bench_r64k"} == {
-        path.stem for path in SHIPPED.glob("*.gin")
-    }
+    # These only resize another config, which making them small would undo.
+    resized = {"bench_r4k_deep", "bench_r16k", "bench_r64k", "decoder_8b", "decoder_70b"}
+    resized |= {"reformer_8k", "shakespeare_best"}
+    assert {*SMALL, *resized} == {path.stem for path in SHIPPED.glob("*.gin")}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SMALL)
 def test_a_killed_run_ends_as_an_unbroken_one(tmp_path, monkeypatch, name):
     monkeypatch.chdir(samples.write_all(tmp_path))
+    pretrained.write_llama(tmp_path / "base")
+    pretrained.write_chats(tmp_path / "chats.jsonl")
     flags = [f"--config={name}.gin", *SMALL[name]]
     flags += trainer(batch_size=4, log_every=1, checkpoint_every=7, eval_examples=8)
     killed, unbroken = tmp_path / "killed", tmp_path / "unbroken"

@@ -1,4 +1,6 @@
+import json
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,16 +11,48 @@ from support.servers import ask, start_slurm, until
 
 LAUNCH = Path(__file__).parents[2] / "scripts/launch"
 
-# Stands in for gcloud: the slice is preempted in the first run, and the second run finishes.
-GCLOUD = """#!/bin/sh
+# Stands in for gcloud, with one worker in this folder. `plan` has the states that requests go
+# through, one for each look, and `runs` what befalls each run.
+GCLOUD = r"""#!/bin/bash
 echo "$*" >>calls
-case "$4 $*" in
-  describe*) cat state ;;
-  create*) echo READY >state ;;
-  delete*) rm state ;;
-  *"run train"*) if [ -e ran ]; then echo 0 >status; else touch ran; echo PREEMPTED >state; fi ;;
-  *"cat ginrail/status"*) cat status ;;
+next() { head -n 1 "$1"; sed -i 1d "$1"; }
+for flag; do [[ $flag == --command=* ]] && remote=${flag#--command=}; done
+case "$3 $4 $*" in
+  "tpu-vm describe"*) cat state ;;
+  "tpu-vm create"*) exit 1 ;;
+  "queued-resources create"*) [[ ! -e request ]] && echo WAITING_FOR_RESOURCES >request ;;
+  "queued-resources delete"*) rm -f state request ;;
+  *state.state*)
+    [[ $(cat request) =~ WAITING|PROVISIONING ]] && next plan >request
+    [[ $(cat request) == ACTIVE ]] && echo READY >state
+    cut -d : -f 1 request ;;
+  *error.code*) cut -d : -f 2 request ;;
+  *"tar -xf"*) ;;
+  *"run train"*)
+    case $(next runs) in
+      preempted) rm state; echo SUSPENDED >request ;;
+      dropped)
+        touch ginrail/hang
+        bash -c "$remote" >/dev/null 2>&1 &
+        until [[ -s ginrail/leftover && -s ginrail/pid ]]; do sleep 0.05; done ;;
+      *) bash -c "$remote" ;;
+    esac ;;
+  "tpu-vm ssh"*) bash -c "$remote" ;;
 esac
+"""
+# As a trainer that has replaced itself, it doesn't have the name `train`.
+RUN = """#!/bin/bash
+if [[ -e hang ]]; then rm hang; echo $$ >leftover; exec sleep 30; fi
+if [[ -e leftover ]] && kill -0 "$(cat leftover)"; then exit 3; fi
+printf '%s\\n' "$@" >arguments
+"""
+GPUS_OF_TASK = """
+import os, pathlib
+from ginrail.parallel import cloud
+from ginrail.parallel.gpus import slurm_task_gpus, visible_gpus
+cloud.DEVICE_FILES = pathlib.Path(os.environ["SLURM_CONF"]).parent
+seen = visible_gpus(os.environ)
+os.write(1, f"{[int(seen[place]) for place in slurm_task_gpus(os.environ)]}\\n".encode())
 """
 
 
@@ -45,13 +79,63 @@ def test_a_slurm_job_joins_its_tasks_and_queues_again_after_a_signal(tmp_path_fa
     assert losses(tmp_path / "run") == expected
 
 
-def test_the_tpu_script_makes_a_preempted_slice_again(tmp_path):
-    for name, script in {"gcloud": GCLOUD, "git": "#!/bin/sh\n"}.items():
-        (tmp_path / name).write_text(script)
-        (tmp_path / name).chmod(0o755)
-    environment = {"PATH": f"{tmp_path}:/usr/bin:/bin", "TPU": "t", "ZONE": "z", "PAUSE": "0"}
+@pytest.mark.slow
+@with_no_route_out
+def test_each_slurm_task_takes_the_gpus_that_it_was_given(tmp_path_factory, monkeypatch):
+    start_slurm(tmp_path_factory.mktemp("s"), monkeypatch)
+    monkeypatch.delenv("JAX_PLATFORMS")
+    for request, expected in {
+        "--ntasks=1 --gpus-per-node=4": [[0, 1, 2, 3]],
+        "--ntasks=2 --gpus-per-node=4": [[0, 1], [2, 3]],
+        "--ntasks=2 --gres=gpu:2": [[0], [1]],
+        "--ntasks=2 --gpus-per-task=1": [[0], [1]],
+        "--ntasks=2 --gpus-per-task=2": [[0, 1], [2, 3]],
+        "--ntasks=2 --gpus-per-task=2 --gpu-bind=none": [[0, 1], [2, 3]],
+        "--ntasks=2 --gpus-per-node=4 --gpu-bind=mask_gpu:0x3,0xC": [[0, 1], [2, 3]],
+    }.items():
+        lines = ask("srun", *request.split(), sys.executable, "-c", GPUS_OF_TASK).splitlines()
+        assert sorted(map(json.loads, lines)) == expected, request
+
+
+def launch(home, plan, runs, kind="v5litepod-16"):
+    (home / "ginrail/scripts").mkdir(parents=True)
+    for name, script in {
+        "gcloud": GCLOUD,
+        "git": "#!/bin/sh\n",
+        "ginrail/scripts/run": RUN,
+    }.items():
+        (home / name).write_text(script)
+        (home / name).chmod(0o755)
+    for name, lines in {"plan": plan, "runs": runs, "calls": []}.items():
+        (home / name).write_text("".join(f"{line}\n" for line in lines))
+    environment = {"PATH": f"{home}:/usr/bin:/bin", "TPU": "t", "ZONE": "z", "PAUSE": "0"}
     command = [LAUNCH / "tpu_vm.sh", "--output_dir=gs://b/r", "--data=a b"]
-    subprocess.run(command, env=environment, cwd=tmp_path, check=True)
-    calls = (tmp_path / "calls").read_text()
-    assert [calls.count(f"tpu-vm {verb} ") for verb in ("create", "delete")] == [2, 1]
-    assert calls.count("train '--output_dir=gs://b/r' '--data=a b';") == 2
+    ended = subprocess.run(command, env=environment | {"TYPE": kind}, cwd=home, timeout=100)
+    return ended.returncode, (home / "calls").read_text()
+
+
+def test_the_tpu_script_waits_for_capacity_and_queues_again_after_a_preemption(tmp_path):
+    plan = [*["WAITING_FOR_RESOURCES"] * 4, *["FAILED:8"] * 3, "PROVISIONING", *["ACTIVE"] * 4]
+    status, calls = launch(tmp_path, plan, [*["preempted"] * 3, "finished"])
+    assert [calls.count(f"queued-resources {verb} ") for verb in ("create", "delete")] == [7, 6]
+    assert status == 0 and "--runtime-version=v2-alpha-tpuv5-lite --spot" in calls
+    arguments = (tmp_path / "ginrail/arguments").read_text().splitlines()
+    assert arguments == ["train", "--output_dir=gs://b/r", "--data=a b"]
+
+
+def test_the_tpu_script_clears_a_trainer_that_outlived_its_connection(tmp_path):
+    status, calls = launch(tmp_path, ["ACTIVE"], ["dropped", "finished"])
+    assert status == 0 and calls.count("run train") == 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "runtime"),
+    [("v6e-16", "v2-alpha-tpuv6e"), ("v5p-32", "v2-alpha-tpuv5"), ("v4-8", "tpu-ubuntu2204-base")],
+)
+def test_the_tpu_script_picks_the_runtime_and_gives_up_on_a_wrong_request(tmp_path, kind, runtime):
+    status, calls = launch(tmp_path, ["FAILED:3"] * 3, [], kind)
+    assert status == 1 and calls.count(f"--runtime-version={runtime} ") == 3
+
+
+def test_the_tpu_script_guesses_no_runtime(tmp_path):
+    assert launch(tmp_path, [], [], "v9-8") == (2, "")

@@ -1,5 +1,6 @@
 """The manual's commands, code and configs."""
 
+import json
 import os
 import re
 import subprocess
@@ -8,14 +9,17 @@ from pathlib import Path
 
 import pytest
 
+import reference
+from drills.processes import rows
 from ginrail.config import load_config
 from ginrail.training import Trainer
-from ginrail.training.trainer import rehearse
-from support import samples
+from ginrail.training.trainer import preflight_of
+from support import interface, samples
 
 DOCS = Path(__file__).parents[2] / "docs"
 # In this order, since later pages use the first one's runs. Blocks marked `text` aren't run.
-PAGES = ["first-day", "configs", "data", "models", "after-training"]
+PAGES = ["first-day", "configs", "data", "models", "extending", "after-training"]
+PAGES += ["other-libraries", "callbacks", "study"]
 
 
 def blocks(page):
@@ -26,6 +30,7 @@ def blocks(page):
 def test_a_new_user_s_day_and_the_other_pages_run_as_written(tmp_path):
     (tmp_path / "my.txt").write_text("\n".join(samples.sentences(1000)))
     (tmp_path / "other.txt").write_text("\n".join(samples.sentences(300, 1)).title())
+    (tmp_path / "third.txt").write_text("\n".join(samples.sentences(300, 2)).upper())
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     environment["XLA_FLAGS"] = ""
     for language, text in [block for page in PAGES for block in blocks(page)]:
@@ -36,6 +41,14 @@ def test_a_new_user_s_day_and_the_other_pages_run_as_written(tmp_path):
     assert "Resumes" in (tmp_path / "report.html").read_text()
     assert "mean_logit" in (tmp_path / "runs/own/metrics.jsonl").read_text()
     assert (tmp_path / "runs/own/steps.txt").read_text().split()[-1] == "30"
+    assert "largest_weight" in (tmp_path / "runs/watched/metrics.jsonl").read_text()
+    parent = json.loads((tmp_path / "runs/cooldown/run.json").read_text())["starts"][0]["step"]
+    cooled = rows(tmp_path / "runs/cooldown")
+    assert parent == 60 and cooled[-1]["learning_rate"] == 0 and cooled[-1]["balance"] > 0
+    table = (tmp_path / "results.tex").read_text()
+    assert len(re.findall(r"\d \$\\pm", table)) == 3 * 2 and (
+        tmp_path / "loss.pdf"
+    ).read_bytes().startswith(b"%PDF")
 
 
 @pytest.mark.parametrize("page", ["configs", "schedules"])
@@ -43,7 +56,7 @@ def test_a_page_s_config_builds_its_model(tmp_path, page):
     (text,) = [text for language, text in blocks(page) if language == "gin"]
     (tmp_path / "page.gin").write_text(text)
     load_config(tmp_path / "page.gin")
-    assert rehearse(Trainer(output_dir=tmp_path)).shapes.count_parameters() > 10_000
+    assert preflight_of(Trainer(output_dir=tmp_path)).shapes.count_parameters() > 10_000
 
 
 def test_no_page_has_commands_that_nothing_runs():
@@ -52,7 +65,7 @@ def test_no_page_has_commands_that_nothing_runs():
 
 
 def test_every_link_leads_somewhere():
-    for file in [DOCS.parent / "README.md", *DOCS.glob("*.md")]:
+    for file in [*DOCS.parent.glob("*.md"), *DOCS.rglob("*.md")]:
         for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", file.read_text()):
             page = file.parent / target if target else file
             assert page.exists(), (file.name, target)
@@ -63,6 +76,12 @@ def test_every_link_leads_somewhere():
                 )
 
 
+def test_the_reference_is_up_to_date_for_every_public_package():
+    """scripts/reference.py writes it, and refuses an argument that has no meaning."""
+    assert {file.stem: file.read_text() for file in reference.FOLDER.iterdir()} == reference.pages()
+    assert set(reference.PACKAGES.values()) == {f"ginrail{x}" for x in interface.PACKAGES}
+
+
 def test_every_binding_of_the_trainer_is_in_the_manual():
-    manual = (DOCS / "configs.md").read_text()
+    manual = (DOCS / "reference/training.md").read_text()
     assert [name for name in Trainer.__dataclass_fields__ if f"`{name}`" not in manual] == []

@@ -10,7 +10,7 @@ import pytest
 from drills.processes import train
 from support.sandbox import require
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimised")]
 
 
 def test_the_reformer_beats_trigram_counts(tmp_path):

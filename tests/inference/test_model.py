@@ -15,7 +15,7 @@ from ginrail.config import load_config
 from ginrail.decoding import Sampler
 from ginrail.inference import load
 from ginrail.training import Trainer
-from ginrail.training.trainer import rehearse
+from ginrail.training.trainer import preflight_of
 from support import samples
 
 WITHOUT_GINRAIL = """
@@ -54,6 +54,7 @@ def sample(*flags, stdin=""):
     return subprocess.run(command, input=stdin, text=True, capture_output=True, check=True).stdout
 
 
+@pytest.mark.slow
 def test_a_reformer_s_export_runs_alone_loads_and_starts_another_run(home):
     model = trained("reformer_tiny.gin", "text.txt", "Trainer.ema_decay=0.9")
     assert_exports(model, np.random.default_rng(0).integers(256, size=(3, 64), dtype=np.int32))
@@ -66,7 +67,7 @@ def test_a_reformer_s_export_runs_alone_loads_and_starts_another_run(home):
     with pytest.raises(UsageError, match="isn't empty"):
         model.export("run")
     load_config("reformer_tiny.gin", ["Trainer.init_from=export"], "text.txt")
-    given, _ = rehearse(Trainer(output_dir="tuned")).gift
+    given, _ = preflight_of(Trainer(output_dir="tuned")).pretrained
     assert all(np.array_equal(given.params[k], x) for k, x in model.variables.params.items())
     weights = home / "export/weights.safetensors"
     weights.write_bytes(weights.read_bytes()[:-1] + b"!")
@@ -74,6 +75,7 @@ def test_a_reformer_s_export_runs_alone_loads_and_starts_another_run(home):
         load("export")
 
 
+@pytest.mark.slow
 def test_a_classifier_names_its_classes_from_stdin(home):
     lines = [f"{s},{'low' if s < 'o' else 'high'}" for s in samples.WORDS * 9]
     (home / "words.csv").write_text("\n".join(["text,label", *lines]))
@@ -100,7 +102,9 @@ def test_a_translator_translates_a_file_in_any_batch(home):
     (home / "lines.txt").write_text("\n".join(lines), "utf-16")
     found = json.loads(sample("--input=lines.txt", "--json"))["outputs"]
     assert found == [line.upper() for line in lines] == [model.translate([x])[0] for x in lines]
-    assert "isn't for this translator" in Process("sample", "run", "--top_k=2").ends(2).stderr
+    assert (
+        "doesn't apply to this translator" in Process("sample", "run", "--top_k=2").ends(2).stderr
+    )
     assert_exports(model, *np.random.default_rng(0).integers(1, 50, (2, 3, 16), np.int32))
 
 

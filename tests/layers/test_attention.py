@@ -53,19 +53,24 @@ def brute_force(pattern, q, k, mask):
     return counts
 
 
-def weigh(xp, counts, q, k, v):
+def weigh(xp, counts, q, k, v, next_values=False):
     weights = counts * xp.exp(xp.einsum("bqhd,bkhd->bhqk", q, k))
+    if next_values:  # An earlier key's weight goes to the token after it.
+        weights = xp.tril(weights, -1) @ np.eye(q.shape[1], k=1) + xp.triu(weights)
     return xp.einsum("bhqk,bkhd->bqhd", weights / weights.sum(-1, keepdims=True), v)
 
 
 PATTERNS = [
     DotProductAttention(),
+    DotProductAttention(chunk_size=7),
     DotProductAttention(causal=False, chunk_size=7),
     LocalAttention(5),
     LSHAttention(4, 1, 4),
     LSHAttention(2, 3, 7),
     LSHAttention((2, 4), 2, 3),
     LSHAttention(4, 3, 4, hard_k=3),
+    LSHAttention((2, 4), 2, 3, next_values=True),
+    LSHAttention(4, 3, 4, hard_k=3, next_values=True),
 ]
 
 
@@ -90,8 +95,9 @@ def test_outputs_and_gradients_equal_brute_force(pattern, length, masked, monkey
 
     variables = jax.eval_shape(model.init, KEY, q, k, v)
     y, gradients = jax.jit(lambda: with_gradients(lambda *x: model.apply(variables, None, *x)[0]))()
-    assert_close(y, weigh(np, counts, q, keys(q, k), v))
-    assert_close(gradients, with_gradients(lambda *x: weigh(jnp, counts, *x))[1], 1e-4)
+    is_next = getattr(pattern, "next_values", False)
+    assert_close(y, weigh(np, counts, q, keys(q, k), v, is_next))
+    assert_close(gradients, with_gradients(lambda *x: weigh(jnp, counts, *x, is_next))[1], 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -139,6 +145,12 @@ def test_the_published_form_equals_brute_force():
     counts += np.diag(counts.sum(1) == 0)
     y, _ = run(lambda *qkv: LSHAttention(4, 2, 5, published=True).attend(*qkv, None, None), q, k, v)
     assert_close(y, weigh(np, counts, q, k, v))
+
+
+@pytest.mark.parametrize("option", [{"hard_k": 2}, {"next_values": True}], ids=str)
+def test_the_published_form_refuses_the_options_that_it_lacks(option):
+    with pytest.raises(UsageError, match=f"has no {min(option)}"):
+        run(SelfAttention(LSHAttention(4, published=True, **option)), normal(1, 4, 8))
 
 
 def test_cross_attention_matches_numpy():

@@ -13,10 +13,10 @@ from ginrail.layers import (
     LayerNorm,
     Parallel,
     Residual,
+    Rotary,
     Select,
     Serial,
 )
-from ginrail.layers.positions import rotate
 from support.checks import KEY, assert_close, normal, run
 
 
@@ -78,4 +78,4 @@ def test_rotary_positions_multiply_by_a_complex_phase():
     x = normal(1, 7, 2, 8)
     phase = np.exp(1j * np.arange(7)[:, None, None] * 10_000.0 ** (-np.arange(4) / 4))
     turned = (x[..., :4] + 1j * x[..., 4:]) * phase
-    assert_close(rotate(x, jnp.arange(7)), np.concatenate([turned.real, turned.imag], -1))
+    assert_close(Rotary()(x, jnp.arange(7)), np.concatenate([turned.real, turned.imag], -1))

@@ -10,12 +10,12 @@ import pytest
 
 from ginrail import layers as L
 from ginrail.core import check_gradients, remat, transform, vmap
+from ginrail.parallel.layouts import Replicated
 from ginrail.paths import as_path
-from ginrail.training.checkpoints import Saver
-from ginrail.training.devices import Replicated
-from ginrail.training.record import Record
-from ginrail.training.restoring import restore, stored_shapes
-from ginrail.training.state import TrainState
+from ginrail.runs.checkpoints.restoring import restore, stored_shapes
+from ginrail.runs.checkpoints.storage import CheckpointWriter
+from ginrail.runs.record import Record
+from ginrail.runs.state import TrainState
 from support.checks import KEY, assert_close, normal
 
 SEQUENCE, IMAGE = normal(2, 6, 4), normal(2, 4, 6, 2)
@@ -36,6 +36,9 @@ CATALOGUE = [
     (L.LSTM(3, reverse=True), SEQUENCE, LENGTHS),
     (L.NTM(3, 5, 2, 2, 2), SEQUENCE[:, :3], LENGTHS),
     (L.SelfAttention(L.DotProductAttention(dropout=0.2, chunk_size=4), 2, rotary=True), SEQUENCE),
+    (L.Serial([L.SelfAttention(L.DotProductAttention(window=2, chunk_size=2), 2, 4, L.Rotary(100),
+                               n_kv_heads=1, qk_norm=L.RMSNorm(), bias="all"),
+               L.FeedForward(5, "exact_gelu", gated=True)]), SEQUENCE),
     (L.SelfAttention(L.LocalAttention(3, 0.2), 2), SEQUENCE),
     (L.SelfAttention(L.LSHAttention(2, 2, 2, dropout=0.2), 1), SEQUENCE),
     (L.SelfAttention(L.LSHAttention(2, 2, 2, dropout=0.2, published=True), 1), SEQUENCE),
@@ -48,7 +51,7 @@ each = pytest.mark.parametrize("case", CATALOGUE, ids=lambda case: repr(case[0])
 
 
 def test_the_catalogue_has_every_layer():
-    names = [name for name in L.__all__ if inspect.isclass(getattr(L, name))]
+    names = [name for name in L.__all__ if inspect.isclass(getattr(L, name)) and name != "Pattern"]
     assert [name for name in names if f"{name}(" not in repr([c[0] for c in CATALOGUE])] == []
 
 
@@ -84,14 +87,21 @@ def test_transforms_and_bfloat16_change_nothing(case, tmp_path):
     (plain, *others), rounded = variants()
     assert_close(others, [plain] * len(others), 1e-4)
     assert_close(rounded, plain, 0.1)
+    # Most gradients are below that tolerance, so each is also held to its own size.
+    floor = 0.01 * max(map(np.linalg.norm, plain[0].values()), default=0)
+    for path, exact in plain[0].items():
+        assert np.linalg.norm(rounded[0][path] - exact) <= 0.1 * max(
+            np.linalg.norm(exact), floor
+        ), path
     assert all(gradient.dtype == jnp.float32 for gradient in rounded[0].values())
 
 
+@pytest.mark.slow
 def test_every_layer_survives_a_checkpoint(tmp_path):
     model = transform(
         L.Branch([lambda c=case: c[0](*map(jnp.asarray, c[1:])) for case in CATALOGUE])
     )
-    variables, saver = jax.jit(model.init)(KEY), Saver(as_path(tmp_path), 1, 60)
+    variables, saver = jax.jit(model.init)(KEY), CheckpointWriter(as_path(tmp_path), 60)
     saver.save(TrainState(variables), Record(step=1))
     saver.wait()
     layout = Replicated(jax.devices())

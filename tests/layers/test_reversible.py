@@ -51,7 +51,7 @@ def test_the_stack_is_the_plain_recurrence():
     assert_close(run(ReversibleStack(layers), X)[0], run(plain, X)[0], 1e-4)
 
 
-@pytest.mark.parametrize("hard_k", [None, 3])
+@pytest.mark.parametrize("hard_k", [None, pytest.param(3, marks=pytest.mark.slow)])
 def test_gradients_equal_autodiff_with_hashing_and_dropout_on(hard_k):
     layers = blocks(LSHAttention(4, 2, 4, hard_k, dropout=0.2), LocalAttention(4, 0.2)) * 2
     loss, arguments = loss_of(ReversibleStack(layers))

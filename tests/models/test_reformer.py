@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import pytest
 from ginrail.core import transform
 from ginrail.decoding import Decoder
 from ginrail.layers import AxialPositions, DotProductAttention, LocalAttention, LSHAttention
+from ginrail.training.flops import count_flops
 from ginrail_models import ReformerLM
 from support.checks import KEY, assert_close
 
@@ -16,12 +18,13 @@ PATTERNS = [
     LocalAttention(8, dropout=0.1),
     DotProductAttention(dropout=0.1),
     LSHAttention((2, 2), 3, 4, hard_k=3),
+    LSHAttention(4, 2, 4, next_values=True),
 ]
 REFORMER = ReformerLM(
     20,
     16,
     32,
-    4,
+    5,
     2,
     attention=PATTERNS,
     positions=AxialPositions(60),
@@ -89,3 +92,37 @@ def test_padding_never_changes_a_real_token():
     mask = np.stack([np.arange(60) >= 13, np.arange(60) < 41])
     a, b = (logits(variables(), np.where(mask, TOKENS, pad), mask) for pad in (0, 11))
     assert_close(a[mask], b[mask])
+
+
+@pytest.mark.slow
+def test_each_choice_of_recomputation_gives_the_same_gradient_for_its_own_arithmetic():
+    tokens = np.arange(64).reshape(2, 32)
+    patterns = [LocalAttention(4), LSHAttention(2, 1, 4)]
+
+    def gradient(recompute):
+        layer = ReformerLM(64, 8, 64, 2, 2, attention=patterns, ff_chunk_size=16, dropout=0.1)
+        model = transform(dataclasses.replace(layer, recompute=recompute, rotary=[True, False]))
+        variables = jax.jit(model.init)(KEY, tokens)
+        return variables, jax.jit(
+            jax.grad(lambda v: model.apply(v, KEY, tokens, mode="train")[0].var())
+        )
+
+    found = {
+        choice: gradient(choice) for choice in ("none", "except_products", False, "layers", True)
+    }
+    flops = [count_flops(f.trace(variables).jaxpr.jaxpr) for variables, f in found.values()]
+    assert flops[0] <= flops[1] < flops[2] < flops[3] == flops[4]
+    results = [
+        found[choice][1](found[choice][0]).params for choice in ("none", "except_products", True)
+    ]
+    assert_close(results[:2], [results[2]] * 2, 1e-4)
+
+
+def test_only_the_chosen_layers_are_rotary():
+    def sines(rotary):
+        model = transform(ReformerLM(8, 8, 8, 3, 2, attention=LocalAttention(2), rotary=rotary))
+        return str(jax.make_jaxpr(model.init_with_output)(KEY, np.zeros((1, 4), int))).count(
+            " sin "
+        )
+
+    assert [sines(x) for x in (True, [True, False], [False, True], False)] == [6, 4, 2, 0]

@@ -8,11 +8,13 @@ from PIL import Image
 from ginrail import UsageError
 from ginrail.config import load_config
 from ginrail.paths import as_path
+from ginrail.reports.report import Report, View
 from ginrail.reports.writing import write_report
 from ginrail.sweeps.results import Result, write_results
 from ginrail.training import Trainer
 from support import samples
 from support.sandbox import require, with_no_route_out
+from support.toys import toy_trainer
 
 NAME = "_$a^b$ <img src=x onerror=document.write(6*7*101)> 日本"
 SAMPLE = "</pre><script>document.write(6*7*101)</script> &amp;"
@@ -47,6 +49,19 @@ def test_a_picture_is_drawn_and_other_endings_are_refused(folders):
 
 
 @pytest.mark.slow
+def test_runs_from_python_are_grouped_by_the_settings_in_their_checkpoints(tmp_path):
+    changes = {"a": {}, "b": {"seed": 1}, "c": {"seed": 2, "clip_norm": 0.5}}
+    for name, own in changes.items():
+        toy_trainer(tmp_path / name, steps=2, **own).train()
+    found = Report([str(tmp_path / name) for name in changes], View(x="examples")).numbers()
+    assert [(x["label"], len(x["runs"])) for x in found["settings"]] == [
+        ("clip_norm=default", 2),
+        ("clip_norm=0.5", 1),
+    ]
+    assert found["settings"][0]["curves"]["train/loss"]["x"] == [8, 16]
+
+
+@pytest.mark.slow
 @with_no_route_out
 def test_in_a_browser_the_page_stands_alone_and_names_stay_text(folders, tmp_path):
     require("chromium")
@@ -59,6 +74,8 @@ def test_in_a_browser_the_page_stands_alone_and_names_stay_text(folders, tmp_pat
         return [html.unescape(x) for x in re.findall(rf"<{tag}\b[^>]*>(.*?)</{tag}>", page, re.S)]
 
     assert not re.search(r"<(script|img|link|b)\b|4242|href=\"[^#]", page)
-    assert {NAME, "s/0", "resumed", "learning rate", "A.rate", "@SM3"} <= set(texts("text"))
+    assert {NAME, "rate=0.01, kind=SM3", "resumed", "learning rate", "A.rate", "@SM3"} <= set(
+        texts("text")
+    )
     assert texts("pre") == [SAMPLE] and "Resumes" in texts("h2")
     assert {"<b>why</b>", "0.02"} <= set(texts("td")) and "MLP.widths" not in page

@@ -3,15 +3,18 @@
 import dataclasses
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 from ginrail.cli.main import COMMANDS
 from ginrail.config import listing
 from ginrail.config.reading import SHIPPED
 
-PINNED = Path(__file__).with_name("interface.txt")
+RELEASED = Path(__file__).with_name("interface.txt")
+# What the next release adds or extends.
+ADDED = Path(__file__).with_name("interface_added.txt")
 PACKAGES = ["", ".config", ".core", ".data", ".decoding", ".inference", ".layers", ".optim"]
-PACKAGES += [".training", "_models"]
+PACKAGES += [".training", "_models", ".adapters"]
 
 
 def offered():
@@ -29,6 +32,34 @@ def offered():
         *lines,
         *(f"config {file.relative_to(SHIPPED)}" for file in sorted(SHIPPED.rglob("*.*"))),
     ]
+
+
+def lines_of(file):
+    return file.read_text().splitlines()
+
+
+def additions():
+    released = set(lines_of(RELEASED))
+    return [line for line in offered() if line not in released]
+
+
+def is_kept(old, lines):
+    """As it was, or with more optional arguments at its end."""
+    if old.startswith("gin "):
+        return any(f"{line} ".startswith(f"{old} ") for line in lines)
+    # A default such as LSHAttention() prints the optional arguments that its class has gained.
+    old = re.sub(r"(?<=[=(])\w+\([^()]*\)", lambda call: _as_offered(call[0], lines), old)
+    return any(_extends(old, line) for line in lines)
+
+
+def _extends(old, new):
+    start = old.removesuffix(")") + ("" if old.endswith("()") else ", ")
+    return old == new or re.match(rf"{re.escape(start)}\w+=", new)
+
+
+def _as_offered(call, lines):
+    signatures = (re.sub(r"^[\w.]*\.", "", line) for line in lines)
+    return next((new for new in signatures if _extends(call, new)), call)
 
 
 def _described(name, item):
@@ -64,4 +95,4 @@ def _parameter(parameter):
 
 
 if __name__ == "__main__":
-    PINNED.write_text("".join(f"{line}\n" for line in offered()))
+    ADDED.write_text("".join(f"{line}\n" for line in additions()))

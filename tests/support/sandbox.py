@@ -1,6 +1,7 @@
 """Running a test where there is only loopback."""
 
 import functools
+import importlib
 import os
 import shutil
 import subprocess
@@ -15,6 +16,13 @@ def require(*programs):
     for program in programs:
         if not shutil.which(program) and not os.path.exists(program):  # noqa: PTH110
             (pytest.fail if os.environ.get("GINRAIL_CI") else pytest.skip)(f"needs {program}")
+
+
+def oracle(module):
+    """CI installs them too."""
+    return (importlib.import_module if os.environ.get("GINRAIL_CI") else pytest.importorskip)(
+        module
+    )
 
 
 def with_no_route_out(test):

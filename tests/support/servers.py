@@ -24,7 +24,10 @@ TaskPlugin=task/none
 MpiDefault=none
 SlurmdParameters=config_overrides
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
-NodeName=localhost NodeAddr=127.0.0.1 CPUs=2 State=UNKNOWN
+SelectType=select/cons_tres
+SelectTypeParameters=CR_Core
+GresTypes=gpu
+NodeName=localhost NodeAddr=127.0.0.1 CPUs=2 Gres=gpu:4 State=UNKNOWN
 PartitionName=main Nodes=localhost Default=YES State=UP
 """
 
@@ -45,6 +48,10 @@ def start_slurm(home, monkeypatch):
     require("munged", "slurmctld", "slurmd", "sbatch")
     names = {"host": socket.gethostname().partition(".")[0], "user": getpass.getuser()}
     (home / "slurm.conf").write_text(SLURM_CONF.format(home=home, **names))
+    # Slurm hands these out as it would real GPUs.
+    (home / "gres.conf").write_text(f"Name=gpu File={home}/nvidia[0-3]\n")
+    for number in range(4):
+        (home / f"nvidia{number}").symlink_to("/dev/null")
     (home / "key").write_bytes(os.urandom(128))
     monkeypatch.setenv("SLURM_CONF", str(home / "slurm.conf"))
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")

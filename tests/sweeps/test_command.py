@@ -27,6 +27,7 @@ def trouble(history, step, kind=None):
         open(f"held-{os.getpid()}", "w").close()
         time.sleep(0.1)
     time.sleep(0.05 * (kind == "slow"))
+    time.sleep(0.2 * (kind == "wait" and not os.path.exists("hurry")))
     if step == 3 and kind in ("crash", "memory", "kill"):
         os.kill(os.getpid(), 9) if kind == "kill" else bytearray(2**60 if kind == "memory" else -1)
     return {}
@@ -124,7 +125,7 @@ def test_a_stopped_sweep_leaves_no_orphan_and_goes_on_from_its_checkpoints(home,
 def test_a_failure_is_recorded_with_its_cause_and_all_failing_is_an_error():
     text = "together:\n  trouble.kind: [crash, memory, kill, null, null]\n"
     text += f"  {RATE}: [0, 0, 0, 1e30, 0]"
-    assert "No setting ran" in sweep(text, "--workers=2", "--trials=4").ends(1).stderr
+    assert "No setting completed" in sweep(text, "--workers=2", "--trials=4").ends(1).stderr
     sweep(None).ends(0)
     causes = ["ValueError: negative count", "out of memory", "killed by SIGKILL", "diverged"]
     assert [row["state"] for row in table()] == ["failed"] * 4 + ["complete"]
@@ -139,6 +140,16 @@ def test_a_poor_trial_is_stopped_early(home, rule):
     assert [row["state"] for row in table()] == ["complete", "pruned"]
     assert rows(home / "out/trials/001")[-1]["step"] == int(table()[1]["steps"]) < 200
     assert saved_steps(home / "out/trials/001")[-1] == int(table()[1]["steps"])
+
+
+@pytest.mark.slow
+def test_a_trial_that_stops_itself_is_ranked_by_a_named_evaluation_set(home):
+    with Path("my.gin").open("a") as config:
+        print("Trainer.eval_sets = {'again': @Images()}", file=config)
+        print("Trainer.callbacks = [@EarlyStopping()]\nEarlyStopping.patience = 1", file=config)
+    result = json.loads(sweep(f"{RATE}: [0]\nmetric: again/loss", "--json").ends(0).stdout)
+    last = rows(home / "out/trials/000", "eval")[-1]
+    assert (result["steps"], result["again/loss"]) == (10, last["again/loss"])
 
 
 @pytest.mark.slow
@@ -202,3 +213,25 @@ def test_slurm_runs_the_trials_again_after_a_preemption_and_a_killed_sweep(home,
     second.ends(0)
     assert [row["state"] for row in table()] == ["complete"] * 2 and not ask("squeue", "-h")
     assert [step for step, _ in losses(trial)] == list(range(1, 21))
+
+
+@pytest.mark.slow
+@with_no_route_out
+def test_a_trial_saves_at_slurm_s_time_limit_and_is_submitted_again(home, monkeypatch):
+    start_slurm(home, monkeypatch)
+    assert "no %" in sweep("trouble.kind: [wait]", "--executor=slurm", folder="%j").ends(2).stderr
+    flags = "--executor=slurm", "--gin.STEPS=500", "--gin.Trainer.checkpoint_every=500"
+    trial = home / "lr[0.01] a*b/trials/000"
+    # Slurm looks at its limits every 30 s, so a job is warned after 60 to 90 s: 450 slow steps
+    # at most. With a limit of one minute, the warning could come after 15 s.
+    process = sweep("trouble.kind: [wait]\nslurm: {time: 2}", *flags, folder="lr[0.01] a*b")
+    process.wait_until(
+        lambda: saved_steps(trial) and "signal" in (trial / "output.log").read_text()
+    )
+    saved = saved_steps(trial)[-1]
+    (home / "hurry").touch()
+    process.ends(0)
+    assert f"Resuming from step {saved}," in (trial / "output.log").read_text()
+    assert [step for step, _ in losses(trial)] == list(range(1, 501))
+    # The warning before the limit ended the first job, and not the limit itself.
+    assert ask("squeue", "-h", "-t", "all", "-o", "%T").split() == ["COMPLETED"] * 2

@@ -40,7 +40,8 @@ def test_values_are_read_as_gin_would_write_them(tmp_path):
 
 @pytest.mark.parametrize("path", sorted((SHIPPED / "sweeps").iterdir()), ids=lambda path: path.name)
 def test_a_shipped_sweep_passes_its_checks(path):
-    config = "gru_lm.gin" if "shakespeare" in path.name else "reformer.gin"
+    configs = {"shakespeare": "gru_lm.gin", "attention": "reformer_8k.gin"}
+    config = configs.get(path.stem.partition("_")[0], "reformer.gin")
     assert "metric" in Experiment(read_space(path.name), [config], [], None).checked_definition()
 
 
@@ -58,7 +59,7 @@ def test_a_shipped_sweep_passes_its_checks(path):
         ("AdamW.b1: {log_uniform: [0, 0.5]}", ":2: .*greater than"),
         ("AdamW.b1: {uniform: [0, 0.5]}\nsampler: grid", ":2: A grid has no ranges"),
         ("together: {AdamW.b1: [0.1], AdamW.b2: [0.1, 0.2]}", ":2: AdamW.b2 has 2 values"),
-        ("STEPS: [3]", ":2: STEPS stands here twice"),
+        ("STEPS: [3]", ":2: STEPS appears twice"),
         ("samplr: tpe", ":2: .*Did you mean 'sampler'"),
         ("early_stopping: mediun", ":2: .*Did you mean 'median'"),
         ("metric: acuracy", "Did you mean 'accuracy'"),

@@ -100,7 +100,7 @@ def test_a_stall_lowers_the_rate_alike_in_an_extended_run(tmp_path):
 @pytest.mark.parametrize(
     ("entries", "renames", "message"),
     [
-        ({"learning_rat": 0.1}, None, "reaches nothing.*Did you mean 'learning_rate'"),
+        ({"learning_rat": 0.1}, None, "has no effect.*Did you mean 'learning_rate'"),
         ({"x": 0.1}, {"dropuot_rate": "x"}, "no such state. Did you mean 'dropout_rate'"),
         ({}, {"dropout_rate": "x"}, "which no schedule sets"),
         ({"dropout_rate": 1.0}, None, "sets dropout_rate to 1.0"),

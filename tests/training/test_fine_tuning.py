@@ -1,18 +1,27 @@
+import shutil
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
+from PIL import Image
 
 from drills.processes import losses, rows, saved_arrays, saved_bytes
 from ginrail import UsageError
+from ginrail.config import load_config
 from ginrail.core import transform
-from ginrail.data import Bytes, Characters, Text
+from ginrail.data import Bytes, Characters, Images, Text
+from ginrail.data.datasets.labels import names_in
+from ginrail.inference import load
 from ginrail.optim import MultifactorSchedule
-from ginrail.training.trainer import rehearse
+from ginrail.training import Trainer
+from ginrail.training.trainer import preflight_of
 from ginrail_models import MLP, RecurrentLM
 from support.checks import assert_close
 from support.toys import points, toy_trainer
 
 STILL = MultifactorSchedule("constant", constant=0)
+CASES = Path(__file__).parents[1] / "cases"
 
 
 @pytest.fixture
@@ -72,14 +81,14 @@ def test_the_vocabulary_comes_along_and_another_is_refused(tmp_path):
 
     trainer("base", "abc ", Characters()).train()
     base = {"init_from": str(tmp_path / "base")}
-    assert rehearse(trainer("new", "cd ", Characters(), **base)).splits.kept == {
+    assert preflight_of(trainer("new", "cd ", Characters(), **base)).splits.kept == {
         "characters.json": (tmp_path / "base/tokenizer/characters.json").read_bytes()
     }
     for other in (Bytes(), Characters(99)):
         with pytest.raises(UsageError, match="another tokenizer"):
             trainer("new", "cd ", other, **base).train()
     skipping = trainer("new", "cd ", Bytes(), init_skip=["tokenizer", "embedding"], **base)
-    assert "embedding/table" not in rehearse(skipping).gift[0].params
+    assert "embedding/table" not in preflight_of(skipping).pretrained[0].params
 
 
 def test_the_average_is_what_is_evaluated_and_leaves_training_alone(tmp_path, base):
@@ -97,3 +106,47 @@ def test_the_average_is_what_is_evaluated_and_leaves_training_alone(tmp_path, ba
         toy_trainer(tmp_path / "ema").evaluate()["loss"],
         rows(tmp_path / "base", "eval")[-1]["loss"],
     )
+
+
+@pytest.mark.slow
+def test_a_text_classifier_s_classes_keep_their_numbers(tmp_path):
+    def trained(name, data, *bindings):
+        small = "LabelledText.length_buckets=[]", "Trainer.eval_every=100"
+        load_config(CASES / "small_classifier.gin", [*small, *bindings], str(CASES / data))
+        return Trainer(output_dir=tmp_path / name).train()
+
+    assert trained("three", "three.csv")["accuracy"] == 1
+    still = f"Trainer.init_from={tmp_path / 'three'}", "MultifactorSchedule.constant=0"
+    assert trained("two", "two_of_three.csv", *still, "Trainer.steps=1")["accuracy"] == 1
+    assert trained("two", "two_of_three.csv", *still, "Trainer.steps=2")["accuracy"] == 1
+    texts = ["the blanket is sturdy", "the basket is plain"]
+    assert load(tmp_path / "two").classify(texts) == ["good", "fair"]
+
+
+def test_pictures_keep_their_numbers_while_the_output_layer_is_loaded(tmp_path, capsys):
+    greys = {"ant": 10, "bee": 60, "cat": 110, "dog": 160, "asp": 210}
+
+    def trainer(names, n_classes=3, **changes):
+        shutil.rmtree(data := tmp_path / "pictures", ignore_errors=True)
+        for name in names.split():
+            (data / name).mkdir(parents=True)
+            for n in range(4):
+                Image.new("L", (2, 2), greys[name] + n).save(data / name / f"{n}.png")
+        options = {"model": MLP(n_classes, [4]), "data": Images(str(data)), "steps": 1}
+        return toy_trainer(tmp_path / names, **options, **changes)
+
+    def numbered(*arguments, **changes):
+        init_from = str(tmp_path / "ant bee cat")
+        preflight = preflight_of(trainer(*arguments, init_from=init_from, **changes))
+        names, batch = names_in(preflight.splits.kept), preflight.batch
+        shown = 255 * batch.inputs[0][:, 0, 0, 0]
+        np.testing.assert_allclose([greys[names[x]] for x in batch.target], shown, atol=4)
+        return " ".join(names)
+
+    trainer("ant bee cat").train()
+    assert numbered("bee cat") == numbered("bee cat", init_skip="hidden") == "ant bee cat"
+    assert numbered("bee cat", 2, init_skip="head") == "bee cat"
+    assert "never saw" not in capsys.readouterr().err
+    assert numbered("bee cat dog") == "dog bee cat"
+    assert "never saw 1 of the data's classes, such as 'dog'" in capsys.readouterr().err
+    assert numbered("asp dog") == "asp dog"

@@ -8,8 +8,9 @@ import pytest
 
 from drills.processes import rows
 from ginrail import UsageError
-from ginrail.data.indexed import Rows
-from ginrail.training import checkpoints, trackers
+from ginrail.data.loading.indexed import Rows
+from ginrail.runs.checkpoints import listing
+from ginrail.training.trackers import background
 from ginrail_models import MLP
 from support.toys import toy_trainer
 
@@ -33,7 +34,7 @@ def test_any_checkpoint_gives_its_logged_figure_at_any_batch_size(tmp_path, devi
 
 def test_a_checkpoint_that_is_replaced_while_it_is_read_is_no_error(tmp_path, monkeypatch):
     toy_trainer(tmp_path, steps=10).train()
-    folder, read = tmp_path / "checkpoints", checkpoints.read_record
+    folder, read = tmp_path / "checkpoints", listing.read_record
     (folder / "10").rename(tmp_path / "later")
 
     def replacing(path):
@@ -42,7 +43,7 @@ def test_a_checkpoint_that_is_replaced_while_it_is_read_is_no_error(tmp_path, mo
             (tmp_path / "later").rename(folder / "10")
         return read(path)
 
-    monkeypatch.setattr(checkpoints, "read_record", replacing)
+    monkeypatch.setattr(listing, "read_record", replacing)
     assert toy_trainer(tmp_path).evaluate()["step"] == 10
 
 
@@ -67,7 +68,7 @@ def test_a_tracker_gets_every_row_and_one_that_fails_or_hangs_stops_nothing(
         def write(self, row):
             never.wait()
 
-    monkeypatch.setattr(trackers, "CLOSE_SECONDS", 1)
+    monkeypatch.setattr(background, "CLOSE_SECONDS", 1)
     toy_trainer(tmp_path, steps=5).train()
     toy_trainer(tmp_path, trackers=[Failing(), Hanging(), Keeping]).train()
     never.set()

@@ -1,17 +1,20 @@
 import json
 import os
 import signal
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
 from drills.processes import losses, rows, saved_steps
-from ginrail import Interrupted, UsageError
-from ginrail.data import Arrays, indexed
+from ginrail import Interrupted, MayChange, UsageError
+from ginrail.data import Arrays
 from ginrail.data.lazy_tensorflow import tensorflow
+from ginrail.data.loading import indexed
+from ginrail.layers import Dense
 from ginrail.optim import SM3, MultifactorSchedule
 from ginrail.paths import as_path
-from ginrail.training import lock
+from ginrail.runs import lock
 from ginrail_models import MLP
 from support.toys import points, toy_trainer
 
@@ -79,6 +82,7 @@ def test_a_finished_run_says_so(tmp_path, capsys):
 
 
 def test_starting_over_is_announced_and_keeps_the_old_files(tmp_path, capsys):
+    (tmp_path / "run.json").write_text('{"format_version": 1}')
     (tmp_path / "metrics.jsonl").write_text('{"step": 3, "split": "train", "loss": 9}\n')
     (tmp_path / "config.gin").write_text("# mine")
     toy_trainer(tmp_path).train()
@@ -133,3 +137,19 @@ def test_a_live_folder_is_refused_and_a_dead_run_s_lock_is_not(tmp_path, monkeyp
         left_behind = (tmp_path / ".lock").read_text()
     (tmp_path / ".lock").write_text(left_behind)
     assert toy_trainer(tmp_path).train()["step"] == 10
+
+
+def test_an_option_says_itself_whether_it_may_change(tmp_path):
+    @dataclass(frozen=True)
+    class Own:
+        tile: MayChange[int] = 1
+        scale: int = 1
+        chunk_size: int = 1  # by its name, as in release 0.1
+
+        def __call__(self, x):
+            return Dense(3)(x) * self.scale
+
+    toy_trainer(tmp_path, steps=1, model=Own(tile=2)).train()
+    assert toy_trainer(tmp_path, steps=2, model=Own(chunk_size=2)).train()["step"] == 2
+    with pytest.raises(UsageError, match=r"Own\.scale: default -> 2"):
+        toy_trainer(tmp_path, steps=3, model=Own(scale=2)).train()

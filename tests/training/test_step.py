@@ -37,10 +37,15 @@ def plain():
 @pytest.mark.parametrize(
     ("count", "bindings", "tolerance"),
     [
-        (2, ["Trainer.microbatches=2"], 1e-3),
-        (4, ["Trainer.loss_chunk_size=48", "ReformerLM.ff_chunk_size=48"], 1e-3),
+        pytest.param(2, ["Trainer.microbatches=2"], 1e-3, marks=pytest.mark.slow),
+        pytest.param(
+            4,
+            ["Trainer.loss_chunk_size=48", "ReformerLM.ff_chunk_size=48"],
+            1e-3,
+            marks=pytest.mark.slow,
+        ),
         (4, ["Trainer.sharded=True", "Trainer.microbatches=2"], 1e-3),
-        (1, ["Trainer.precision='bfloat16'"], 5e-2),
+        pytest.param(1, ["Trainer.precision='bfloat16'"], 5e-2, marks=pytest.mark.slow),
     ],
 )
 def test_the_losses_do_not_depend_on_how_a_step_is_divided(

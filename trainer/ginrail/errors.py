@@ -1,7 +1,9 @@
 """The ways a command ends early, each with its exit status."""
 
 import difflib
-from collections.abc import Iterable
+import errno
+import re
+from collections.abc import Iterable, Iterator
 
 
 class Stop(Exception):
@@ -30,6 +32,32 @@ class Interrupted(Stop):
     """A signal stopped the run after it had saved."""
 
     exit_status = 75
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and those that it was raised from."""
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether a disk or a server failed, which says nothing of the command or of what is stored."""
+    clients = "gcsfs", "aiohttp", "requests", "fsspec", "google"
+    return any(
+        type(cause).__module__.partition(".")[0] in clients
+        or isinstance(cause, TimeoutError | ConnectionRefusedError | ConnectionResetError)
+        or getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE)
+        for cause in causes(error)
+    )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return any(
+        isinstance(cause, MemoryError)
+        or re.match(r"(?i)(RESOURCE_EXHAUSTED|INTERNAL): .*(memory|allocat)", str(cause))
+        for cause in causes(error)
+    )
 
 
 def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:

@@ -1,11 +1,18 @@
 """Local paths and bucket URLs, behind one interface."""
 
+import contextlib
 import itertools
 import os
+import re
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from etils import epath
+
+# After so long without a byte, a request to a bucket is made again.
+STALL_SECONDS = 30
 
 
 def is_remote(path: Any) -> bool:
@@ -17,12 +24,37 @@ def as_path(path: Any) -> epath.Path:
     # Otherwise epath imports all of TensorFlow to touch a file.
     os.environ.setdefault("EPATH_USE_TF", "0")
     if is_remote(path):
+        import aiohttp
         import fsspec.config
 
         # Other hosts write to the bucket too, so a cached listing would soon be wrong.
-        fsspec.config.conf.setdefault("gcs", {}).setdefault("cache_timeout", 0)
+        settings = fsspec.config.conf.setdefault("gcs", {})
+        settings.setdefault("cache_timeout", 0)
+        # By default, both clients wait for ever on a server that has gone silent.
+        silence = aiohttp.ClientTimeout(sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
+        settings.setdefault("requests_timeout", silence)
+        os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", str(STALL_SECONDS))
         return epath.Path(path)
     return epath.Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+
+
+def names_in(folder: epath.Path) -> list[str]:
+    """Nothing if it is absent. `glob` would take the folder's own name for a pattern."""
+    try:
+        return sorted({path.name for path in folder.iterdir() if path != folder})
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+@contextlib.contextmanager
+def plainly_named(folder: epath.Path) -> Iterator[epath.Path]:
+    """The same folder for a library that reads paths as patterns or URLs, as Orbax does."""
+    if is_remote(folder) or re.fullmatch(r"[\w/.,=@+ -]*", str(folder), re.ASCII):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="ginrail-") as scratch:
+        Path(scratch, "link").symlink_to(folder)
+        yield as_path(scratch) / "link"
 
 
 def write_whole(path: epath.Path, content: bytes) -> None:

@@ -1,8 +1,9 @@
-"""Annotations that carry a range, and the check of a value against its annotation."""
+"""Annotations of options: their ranges, and which may change on resume."""
 
 import dataclasses
+import enum
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar, get_args
 
 from annotated_types import Ge, Gt, Le, Lt
 
@@ -14,8 +15,30 @@ Positive = Annotated[float, Gt(0)]
 NonNegative = Annotated[float, Ge(0)]
 Rate = Annotated[float, Ge(0), Lt(1)]
 Fraction = Annotated[float, Gt(0), Le(1)]
-# A file, a folder or tfds:NAME. Loading a config makes it absolute, so that it holds anywhere.
-DataPath = Annotated[str, "data path"]
+
+
+class Trait(enum.Enum):
+    # It decides how a run is computed, reported or kept, and not what it learns.
+    MAY_CHANGE = enum.auto()
+    # It says where something lies, so hosts may differ in it too.
+    LOCATION = enum.auto()
+    # Loading a config makes it absolute, so that it holds anywhere.
+    ABSOLUTE = enum.auto()
+
+
+T = TypeVar("T")
+# As in `chunk_size: MayChange[int]`: a run resumes with another value, and shows the change.
+MayChange = Annotated[T, Trait.MAY_CHANGE]
+Location = Annotated[T, Trait.MAY_CHANGE, Trait.LOCATION]
+# A file, a folder or tfds:NAME. It may move, since the data's fingerprint is compared instead.
+DataPath = Location[Annotated[str, Trait.ABSOLUTE]]
+RunPath = Annotated[str, Trait.ABSOLUTE]
+
+
+def traits_of(annotation: Any) -> set[Trait]:
+    if isinstance(annotation, Trait):
+        return {annotation}
+    return {trait for part in get_args(annotation) for trait in traits_of(part)}
 
 
 def checked(name: str, value: Any, annotation: Any, shown: Any = None) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
@@ -22,21 +23,39 @@ def explained(subject: str, always: bool = True) -> Iterator[None]:
     """
     try:
         yield
-    except Stop:
+    except Stop as stop:
+        stop.__notes__ = notes_of(stop)
         raise
     except Exception as error:
         place = _place_of(error)
-        if os.environ.get("GINRAIL_VERBOSE") or not (place or always):
+        if not (place or always):
             raise
         reason = error.msg if isinstance(error, SyntaxError) else first_line(error)
         lines = [f"{subject}: {type(error).__name__}: {reason}."]
         lines += [f"  {place}"] if place else []
-        lines += [note for note in getattr(error, "__notes__", ()) if "JAX" not in note]
-        raise UsageError("\n".join([*lines, "GINRAIL_VERBOSE=1 shows the traceback."])) from error
+        lines += notes_of(error)
+        if os.environ.get("GINRAIL_VERBOSE"):
+            with contextlib.suppress(OSError, ValueError):  # stderr may be closed.
+                traceback.print_exception(error, file=sys.stderr)
+        else:
+            lines.append("GINRAIL_VERBOSE=1 shows the traceback.")
+        raise UsageError("\n".join(lines)) from error
 
 
 def is_our_module(name: str) -> bool:
     return name.partition(".")[0] in _OURS
+
+
+def is_users(module: str, file: str) -> bool:
+    """Whether it is neither ours nor an installed library's."""
+    is_library = file.startswith(_LIBRARIES) or _PACKAGES & set(Path(file).parts)
+    return not is_library and not is_our_module(module)
+
+
+def notes_of(error: Exception) -> list[str]:
+    """Without JAX's, about the frames of a traceback that isn't shown."""
+    notes = getattr(error, "__notes__", ())
+    return [note for note in notes if "JAX_TRACEBACK_FILTERING" not in note]
 
 
 def _place_of(error: Exception) -> str | None:
@@ -44,7 +63,6 @@ def _place_of(error: Exception) -> str | None:
         return f"{error.filename}:{error.lineno}: {(error.text or '').strip()}"
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         file, module = frame.f_code.co_filename, frame.f_globals.get("__name__") or ""
-        is_library = file.startswith(_LIBRARIES) or _PACKAGES & set(Path(file).parts)
-        if not is_library and not is_our_module(module):
+        if is_users(module, file):
             return f"{file}:{line}: {traceback.FrameSummary(file, line, '').line}"
     return None

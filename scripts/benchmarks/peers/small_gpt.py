@@ -29,6 +29,7 @@ class Block(nn.Module):
         return x + self.feed_forward(x)
 
 
+torch.manual_seed(int(sys.argv[3]))
 device = "cuda" if torch.cuda.is_available() else "cpu"
 text = Path(sys.argv[1]).read_text()
 numbers = {character: min(n, VOCAB - 1) for n, character in enumerate(sorted(set(text)))}

@@ -6,16 +6,16 @@ from typing import Literal, NamedTuple
 import jax
 
 from ginrail.checks import gradients, resuming, sequences
-from ginrail.checks.subject import Fault, NotApplicable, Subject
+from ginrail.checks.subject import CheckFailed, ModelUnderTest, NotApplicable
 from ginrail.training import Trainer
 from ginrail.user_code import explained
 
 # Each returns what it saw, given a seed.
-CHECKS: dict[str, Callable[[Subject, int], str]] = {
+CHECKS: dict[str, Callable[[ModelUnderTest, int], str]] = {
     "leaks from the future": sequences.future,
     "padding": sequences.padding,
     "cached decoding": sequences.decoding,
-    "missing gradients": gradients.reach,
+    "missing gradients": gradients.presence,
     "wrong gradients": gradients.agreement,
     "exact resume": resuming.resume,
 }
@@ -27,17 +27,17 @@ class Finding(NamedTuple):
 
 
 def findings(trainer: Trainer) -> Iterator[tuple[str, Finding]]:
-    subject = Subject(trainer)
+    subject = ModelUnderTest(trainer)
     for name in CHECKS:
         yield name, finding(subject, name)
 
 
-def finding(subject: Subject, name: str) -> Finding:
+def finding(subject: ModelUnderTest, name: str) -> Finding:
     def attempt(seed: int) -> Finding:
         with jax.default_matmul_precision("highest"):
             try:
                 return Finding("passed", CHECKS[name](subject, seed))
-            except Fault as fault:
+            except CheckFailed as fault:
                 return Finding("failed", str(fault))
             except NotApplicable as reason:
                 return Finding("skipped", str(reason))

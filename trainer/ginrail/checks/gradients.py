@@ -1,15 +1,16 @@
 """Whether each parameter gets a gradient, and the right one."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import jax
 import numpy as np
+import optax
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun, primitives
 
-from ginrail.checks.subject import Fault, NotApplicable, Subject
+from ginrail.checks.subject import CheckFailed, ModelUnderTest, NotApplicable
 from ginrail.core import transform
 from ginrail.core.frame import Arrays
 from ginrail.errors import first_line
@@ -19,23 +20,26 @@ from ginrail.training.metrics import Scored
 TOLERANCE = 0.02
 
 
-def reach(subject: Subject, seed: int) -> str:
+def presence(subject: ModelUnderTest, seed: int) -> str:
     gradients = _gradients(subject, seed)
     if bad := [path for path, g in gradients.items() if not np.isfinite(g).all()]:
-        raise Fault(f"the gradient of {_some(bad)} isn't finite. Look for a log or a root of 0.")
+        raise CheckFailed(
+            f"the gradient of {_some(bad)} isn't finite. Look for a log or a root of 0."
+        )
     if idle := [path for path, g in gradients.items() if g.size and not g.any()]:
-        raise Fault(f"no gradient reaches {_some(idle)}. Use it in the output, or remove it.")
+        raise CheckFailed(f"no gradient reaches {_some(idle)}. Use it in the output, or remove it.")
     return f"all {len(gradients)} parameters get one"
 
 
-def agreement(subject: Subject, seed: int) -> str:
+def agreement(subject: ModelUnderTest, seed: int) -> str:
     """With plain autodiff, since finite differences would flip a hash or another choice."""
     claimed = _gradients(subject, seed)
     try:
-        with _without_custom_rules():
-            plain = _gradients(subject, seed)
+        plain = _gradients(subject, seed, custom_rules=False)
     except (NotImplementedError, ValueError, TypeError) as error:
-        raise NotApplicable(f"JAX can't differentiate it unaided ({first_line(error)})") from None
+        raise NotApplicable(
+            f"plain autodiff can't differentiate it ({first_line(error)})"
+        ) from None
     floor = 1e-3 * max(map(np.linalg.norm, plain.values()), default=0) + 1e-12
     errors = {
         path: np.linalg.norm(claimed[path] - g) / max(np.linalg.norm(g), floor)
@@ -44,46 +48,60 @@ def agreement(subject: Subject, seed: int) -> str:
     if wrong := sorted(
         (path for path in errors if errors[path] > TOLERANCE), key=lambda p: -errors[p]
     ):
-        raise Fault(
+        raise CheckFailed(
             f"the gradient of {_some(wrong)} is off by up to {errors[wrong[0]]:.0%}. Look at "
             "custom backward passes, and at reversible blocks that don't repeat themselves."
         )
     return "reversible and custom gradients equal plain autodiff"
 
 
-def _gradients(subject: Subject, seed: int) -> Arrays:
+def _gradients(subject: ModelUnderTest, seed: int, custom_rules: bool = True) -> Arrays:
     trainer, variables = subject.trainer, subject.variables(seed)
     scored = transform(Scored(trainer.model, {"loss": trainer.loss}, trainer.loss_chunk_size))
 
     def loss(params: Arrays, key: jax.Array, batch: Any) -> jax.Array:
-        return scored.apply(replace(variables, params=params), key, batch, mode="train")[0]["loss"][
-            0
-        ]
+        totals, _ = scored.apply(replace(variables, params=params), key, batch, mode="train")
+        return totals["loss"][0]
 
     batch = subject.batch
     batch = batch if batch.mask.any() else batch._replace(mask=np.ones_like(batch.mask))
-    return jax.device_get(jax.jit(jax.grad(loss))(variables.params, jax.random.key(seed), batch))
+    gradient = jax.grad(loss if custom_rules else _without_custom_rules(loss))
+    return jax.device_get(jax.jit(gradient)(variables.params, jax.random.key(seed), batch))
 
 
-@contextlib.contextmanager
-def _without_custom_rules() -> Iterator[None]:
-    """JAX's own stay, since they only settle ties and overflow."""
+def _without_custom_rules(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function with one output, as its forward pass alone."""
 
-    def plainly(kind: Any) -> Any:
-        with_rule = kind.__call__
+    def plain(*arguments: Any) -> Any:
+        traced = _inlined(jax.make_jaxpr(function)(*arguments))
+        return jaxpr_as_fun(traced)(*jax.tree.leaves(arguments))[0]
 
-        def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-            is_jax = (getattr(self, "__module__", None) or "").startswith(("jax.", "optax."))
-            return with_rule(self, *args, **kwargs) if is_jax else self.fun(*args, **kwargs)
+    return plain
 
-        return mock.patch.object(kind, "__call__", call)
 
-    jax.clear_caches()  # A function that was traced with its rule would keep it.
-    try:
-        with plainly(jax.custom_vjp), plainly(jax.custom_jvp):
-            yield
-    finally:
-        jax.clear_caches()
+def _inlined(part: Any) -> Any:
+    """JAX's own rules stay, since they only settle ties and overflow."""
+    if isinstance(part, ClosedJaxpr) and not isinstance(part, Jaxpr):
+        return part.replace(jaxpr=_inlined(part.jaxpr))
+    if type(part) is tuple:
+        return tuple(map(_inlined, part))
+    if not isinstance(part, Jaxpr):
+        return part
+    equations = []
+    for equation in part.eqns:
+        params = {name: _inlined(value) for name, value in equation.params.items()}
+        if equation.primitive not in (primitives.custom_vjp_call_p, primitives.custom_jvp_call_p):
+            equation = equation.replace(params=params)
+        elif not _is_of_a_library(params["call_jaxpr"]):
+            call = {"call_jaxpr": params["call_jaxpr"]}
+            equation = equation.replace(primitive=primitives.closed_call_p, params=call)
+        equations.append(equation)
+    return part.replace(eqns=equations)
+
+
+def _is_of_a_library(function: ClosedJaxpr) -> bool:
+    file = Path(function.jaxpr.debug_info.func_filename or "")
+    return any(Path(library.__file__ or "").parent in file.parents for library in (jax, optax))
 
 
 def _some(paths: list[str]) -> str:

@@ -1,28 +1,30 @@
 """The first batch as a person can read it, and the model as a table."""
 
+import itertools
 import math
 from typing import Any
 
 import numpy as np
 
-from ginrail.data import labels
-from ginrail.data.mixture import leading
-from ginrail.data.tokenizers import END, PADDING, Vocabulary
+from ginrail.data.datasets import labels
+from ginrail.data.interface import spec_of
+from ginrail.data.loading.batches import Batch
+from ginrail.data.tokenizers import END, PADDING, Vocabulary, special_tokens_of
+from ginrail.data.tokenizers.chat import ChatFormat
 from ginrail.training import Trainer
-from ginrail.training.rehearsal import Rehearsal
-from ginrail.training.trainer import rehearse
+from ginrail.training.startup.preflight import Preflight
+from ginrail.training.trainer import preflight_of
 
-EXAMPLES, CHARACTERS = 2, 160
+EXAMPLES, CHARACTERS, WARNINGS = 2, 160, 20
 
 
 def preview(trainer: Trainer) -> dict[str, Any]:
-    rehearsal = rehearse(trainer)
-    batch, kept = rehearsal.batch, rehearsal.splits.kept
-    tokenizer = getattr(leading(trainer.data), "tokenizer", None)
+    preflight, spec = preflight_of(trainer), spec_of(trainer.data)
+    batch, kept = preflight.batch, preflight.splits.kept
+    tokenizer = spec.tokenizer
     vocabulary = tokenizer and tokenizer.open(kept.get(tokenizer.file_name, b""))
-    names = rehearsal.splits.input_name
-    names = list(names) if isinstance(names, tuple | list) else ["input"]
-    arrays = dict(zip([*names, "target"], [*batch.inputs, batch.target], strict=True))
+    names = spec.inputs if len(spec.inputs) == len(batch.inputs) else preflight.splits.input_name
+    arrays = dict(zip([*(names or ()), "target"], [*batch.inputs, batch.target], strict=True))
 
     def shown(name: str, x: np.ndarray) -> str:
         if x.ndim == 0 and (classes := labels.names_in(kept)):
@@ -30,21 +32,27 @@ def preview(trainer: Trainer) -> dict[str, Any]:
         is_text = vocabulary and x.ndim == 1 and name != "documents"
         return _as_text(x, vocabulary) if is_text else _as_numbers(x)  # type: ignore[arg-type]
 
+    def example(row: int) -> dict[str, str]:
+        if spec.is_chat and vocabulary:
+            return {"chat": _as_chat(batch, row, vocabulary)}
+        return {name: shown(name, x[row]) for name, x in arrays.items()}
+
     return {
-        "data": rehearsal.splits.description,
+        "data": preflight.splits.description,
+        "details": dict(preflight.splits.details),
+        "warnings": list(preflight.splits.notes),
         "batch": {name: f"{x.dtype}{list(x.shape)}" for name, x in arrays.items()},
-        "examples": [
-            {name: shown(name, x[row]) for name, x in arrays.items()}
-            for row in range(min(EXAMPLES, len(batch.target)))
-        ],
-        "layers": _layers(rehearsal),
-        "parameters": rehearsal.shapes.count_parameters(),
+        "examples": list(map(example, range(min(EXAMPLES, len(batch.target))))),
+        "layers": _layers(preflight),
+        "parameters": preflight.shapes.count_parameters(),
     }
 
 
 def describe(result: dict[str, Any]) -> str:
     batch = ", ".join(f"{name} {shape}" for name, shape in result["batch"].items())
-    lines = [f"Data   {result['data']}", f"Batch  {batch}"]
+    details = [f"  {heading:<12}{text}" for heading, text in result["details"].items()]
+    warnings = [f"  {'warning':<12}{note}" for note in result["warnings"][:WARNINGS]]
+    lines = [f"Data   {result['data']}", *details, *warnings, f"Batch  {batch}"]
     for example in result["examples"]:
         lines += ["", *(f"  {name:<10}{value}" for name, value in example.items())]
     rows = [("path", "layer", "output or shape", "parameters")]
@@ -58,9 +66,9 @@ def describe(result: dict[str, Any]) -> str:
     return "\n".join([*lines, "", *table, ""])
 
 
-def _layers(rehearsal: Rehearsal) -> list[dict[str, Any]]:
+def _layers(preflight: Preflight) -> list[dict[str, Any]]:
     """Each layer in the order of the calls, and under it its own parameters."""
-    params, calls = rehearsal.shapes.variables.params, rehearsal.calls
+    params, calls = preflight.shapes.variables.params, preflight.calls
     rows = []
 
     def parent(path: str) -> str:
@@ -86,10 +94,27 @@ def _layers(rehearsal: Rehearsal) -> list[dict[str, Any]]:
     return rows
 
 
+def _as_chat(batch: Batch, row: int, vocabulary: Vocabulary) -> str:
+    """The row's first conversation up to its last scored token, with those [[in brackets]]."""
+    scored = batch.mask[row] != 0
+    if len(batch.inputs) > 1:
+        scored &= batch.inputs[1][row] == 1
+    tokens = [int(batch.inputs[0][row, 0]), *batch.target[row].tolist()]
+    marked = zip(tokens, [False, *np.trim_zeros(scored, "b")], strict=False)
+    text = ""
+    for is_scored, run in itertools.groupby(marked, lambda item: item[1]):
+        part = ChatFormat(vocabulary).decode([token for token, _ in run])
+        part = (
+            part if len(part) <= 2 * CHARACTERS else f"{part[:CHARACTERS]}...{part[-CHARACTERS:]}"
+        )
+        text += f"[[{part}]]" if is_scored else part
+    return repr(text)
+
+
 def _as_text(tokens: np.ndarray, vocabulary: Vocabulary) -> str:
-    text = "".join(
-        vocabulary.decode(int(t) for t in tokens[:CHARACTERS] if t not in (PADDING, END))
-    )
+    is_own = special_tokens_of(vocabulary) != (PADDING, None, (END,))
+    hidden = () if is_own else (PADDING, END)
+    text = "".join(vocabulary.decode(int(t) for t in tokens[:CHARACTERS] if t not in hidden))
     return repr(text[:CHARACTERS]) + ("..." if max(len(tokens), len(text)) > CHARACTERS else "")
 
 

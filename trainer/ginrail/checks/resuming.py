@@ -6,15 +6,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ginrail.checks.subject import EXAMPLES, Fault, Subject
+from ginrail.checks.subject import EXAMPLES, CheckFailed, ModelUnderTest
 from ginrail.paths import as_path
-from ginrail.training.checkpoints import read_record
-from ginrail.training.starting import config_text
+from ginrail.runs.checkpoints.listing import read_record
+from ginrail.training.settings import config_text
 
 STOP, STEPS = 2, 5
 
 
-def resume(subject: Subject, seed: int) -> str:
+def resume(subject: ModelUnderTest, seed: int) -> str:
     """In new processes, where anything that lives outside the checkpoint is lost.
 
     They use a CPU, since this process may hold the accelerator.
@@ -34,7 +34,7 @@ def resume(subject: Subject, seed: int) -> str:
             )
             if ended.returncode:
                 said = ended.stderr.partition("Error: ")[2] or ended.stderr[-300:]
-                raise Fault(f"training to step {steps} failed: {said.strip()[:400]}")
+                raise CheckFailed(f"training to step {steps} failed: {said.strip()[:400]}")
             record = read_record(as_path(f"{scratch}/{name}/checkpoints/{steps}"))
             return {path: entry["checksum"] for path, entry in record.arrays.items()}
 
@@ -42,7 +42,7 @@ def resume(subject: Subject, seed: int) -> str:
         train("resumed", STOP)
         resumed = train("resumed", STEPS)
     if different := [path for path in unbroken if unbroken[path] != resumed[path]]:
-        raise Fault(
+        raise CheckFailed(
             f"after a restart at step {STOP}, {len(different)} arrays differ at step {STEPS}, "
             f"such as '{different[-1]}'. Look for unseeded random numbers, and for counters or "
             "other Python state in the model, the schedule or the data."

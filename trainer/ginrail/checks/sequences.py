@@ -4,19 +4,19 @@ import numpy as np
 
 from ginrail.checks.subject import (
     TOLERANCE,
-    Fault,
+    CheckFailed,
+    ModelUnderTest,
     NotApplicable,
-    Subject,
     differences,
     is_tokens,
 )
-from ginrail.decoding import Decoder
+from ginrail.decoding.cached import Cached
 from ginrail.errors import UsageError, first_line
 
 DECODED_TOKENS = 256
 
 
-def future(subject: Subject, seed: int) -> str:
+def future(subject: ModelUnderTest, seed: int) -> str:
     index, inputs = _history(subject), list(subject.batch.inputs)
     tokens, rng = inputs[index], np.random.default_rng(seed)
     length, choices = tokens.shape[1], max(2, int(tokens.max()) + 1)
@@ -27,7 +27,7 @@ def future(subject: Subject, seed: int) -> str:
             inputs[index] = np.where(np.arange(length) < cut, tokens, others)
             gaps = differences(before[:, :cut], subject.outputs(seed, inputs, mode)[:, :cut])
             if gaps.max() > TOLERANCE:
-                raise Fault(
+                raise CheckFailed(
                     f"in {mode} mode, the output at position {np.argmax(gaps > TOLERANCE)} changed "
                     f"with the tokens from {cut} on. Look for attention that isn't causal, or a "
                     "mean, convolution or norm over the length."
@@ -35,7 +35,7 @@ def future(subject: Subject, seed: int) -> str:
     return "earlier outputs don't change with later tokens"
 
 
-def padding(subject: Subject, seed: int) -> str:
+def padding(subject: ModelUnderTest, seed: int) -> str:
     if subject.history is None and not subject.is_padded:
         raise NotApplicable("the inputs aren't padded sequences")
     inputs = subject.batch.inputs
@@ -48,37 +48,42 @@ def padding(subject: Subject, seed: int) -> str:
     long = subject.outputs(seed, padded)
     gap = differences(short, long if long.shape == short.shape else long[:, :count]).max()
     if gap > TOLERANCE:
-        raise Fault(
+        raise CheckFailed(
             f"padding {count} tokens with zeros changed their outputs by {gap:.1%}. Mask token 0 "
             "in attention, pooling and recurrent layers."
         )
     return "padding doesn't change an output"
 
 
-def decoding(subject: Subject, seed: int) -> str:
+def decoding(subject: ModelUnderTest, seed: int) -> str:
     index, inputs = _history(subject), subject.batch.inputs
     # Later inputs, such as the numbers of packed documents, have no part in decoding.
     source, tokens = inputs[:index], inputs[index]
     full = subject.outputs(seed, inputs[: index + 1])[:, :DECODED_TOKENS]
-    decoder, steps = Decoder(subject.model, subject.variables(seed), tokens.shape[1]), []
+    decoder, steps = Cached(subject.model, subject.variables(seed), tokens.shape[1]), []
     try:
         cache = decoder.start(len(tokens), *source)
         for column in tokens.T[:DECODED_TOKENS]:
             logits, cache = decoder.step(cache, column)
             steps.append(logits)
-    except (UsageError, TypeError, ValueError) as error:
+    except UsageError as error:  # A layer's own word that it has no cache.
         raise NotApplicable(f"the model doesn't decode ({first_line(error)})") from None
+    except Exception as error:
+        raise CheckFailed(
+            f"a token at a time, it raises {type(error).__name__}: {first_line(error)}. Fix the "
+            "layer's decoding, or raise ginrail.UsageError there if it has none."
+        ) from None
     gaps = differences(full, np.stack(steps, 1))
     if gaps.max() > TOLERANCE:
-        raise Fault(
+        raise CheckFailed(
             f"a token at a time, the logits differ from position {np.argmax(gaps > TOLERANCE)} on, "
             f"by up to {gaps.max():.1%}. A layer that reads positions or earlier tokens must keep "
-            "them in state when mode() is 'decode'."
+            "them in state when mode() is 'decode'. Until then, sampling takes a full pass a token."
         )
     return f"{len(steps)} cached steps give the logits of the full pass"
 
 
-def _history(subject: Subject) -> int:
+def _history(subject: ModelUnderTest) -> int:
     if subject.history is None:
         raise NotApplicable("the targets aren't the next tokens of an input")
     return subject.history

@@ -8,16 +8,17 @@ import jax
 import numpy as np
 
 from ginrail.core import Variables, transform
-from ginrail.data.batches import Batch
+from ginrail.data.interface import spec_of
+from ginrail.data.loading.batches import Batch
 from ginrail.training import Trainer
-from ginrail.training.trainer import rehearse
+from ginrail.training.trainer import preflight_of
 
 EXAMPLES, MAX_TOKENS = 2, 1024
 # Of an output's difference, as a share of the largest output.
 TOLERANCE = 1e-3
 
 
-class Fault(Exception):
+class CheckFailed(Exception):
     """What a check found, and what to look for."""
 
 
@@ -25,13 +26,14 @@ class NotApplicable(Exception):
     """Why a check says nothing about this model."""
 
 
-class Subject:
+class ModelUnderTest:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.model = trainer, transform(trainer.model)
-        batch = rehearse(trainer).batch
-        shifted = [index for index, x in enumerate(batch.inputs) if _is_shifted(x, batch)]
-        # The input of which the target is the next token, if there is one.
-        self.history = shifted[0] if shifted else None
+        batch = preflight_of(trainer).batch
+        # The input of which the target is the next token. Data with no task shows it by example.
+        shifted = (index for index, x in enumerate(batch.inputs) if _is_shifted(x, batch))
+        declared = {"language modelling": 0, "translation": 1}
+        self.history = declared.get(spec_of(trainer.data).task, next(shifted, None))
         self.is_padded = any(is_tokens(x) and (x[:, -1] == 0).any() for x in batch.inputs)
         length = None if self.history is None else MAX_TOKENS
         self.batch: Batch = jax.tree.map(

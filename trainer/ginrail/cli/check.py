@@ -42,4 +42,7 @@ def run(arguments: Arguments) -> None:
     if failed := [name for name, x in result["checks"].items() if x["verdict"] == "failed"]:
         raise UsageError(f"The model failed {len(failed)} check(s): {', '.join(failed)}.")
     if not options.json:
-        print("No mistake was found.")
+        doubts = f", but the data has {len(result['warnings'])} warning(s)" * bool(
+            result["warnings"]
+        )
+        print(f"No mistake was found{doubts}.")

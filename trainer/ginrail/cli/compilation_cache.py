@@ -1,7 +1,10 @@
 """JAX's cache of compiled programs, with which a resume or a sweep's trial starts quickly."""
 
+import contextlib
+import glob
 import os
 import re
+import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
@@ -18,6 +21,7 @@ def turn_on() -> None:
         folder = cache_folder() / "programs"
         try:
             folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()  # JAX writes even to read an entry.
         except OSError:
             return
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
@@ -33,7 +37,15 @@ def turn_on() -> None:
         if not match:
             show(message, *details, **named)
         elif match[1] == "read":
-            for entry in Path(os.environ["JAX_COMPILATION_CACHE_DIR"]).glob(f"{match[2]}-*"):
-                entry.unlink(missing_ok=True)
+            _remove_entries(match[2])
 
     warnings.showwarning = repair_or_show
+
+
+def _remove_entries(program: str) -> None:
+    """By the names that JAX gives them, since the folder may be the user's own."""
+    folder = Path(os.environ["JAX_COMPILATION_CACHE_DIR"])
+    with contextlib.suppress(OSError):
+        for ending in ("cache", "atime"):
+            for entry in folder.glob(f"{glob.escape(program)}-*-{ending}"):
+                entry.unlink(missing_ok=True)

@@ -6,20 +6,46 @@ import os
 import sys
 import time
 import traceback
+from logging import CRITICAL, getLogger
 from typing import Any, NoReturn
 
-from ginrail.cli import arguments, compilation_cache
-from ginrail.errors import Diverged, Interrupted, Stop, UsageError, did_you_mean, first_line
+from ginrail.cli import arguments, compilation_cache, streams
+from ginrail.errors import (
+    Diverged,
+    Interrupted,
+    Stop,
+    UsageError,
+    did_you_mean,
+    first_line,
+    is_out_of_memory,
+    is_outage,
+)
+from ginrail.parallel.cloud import keep_tpu_to_this_host
+from ginrail.user_code import notes_of
 
 COMMANDS = {
     "train": "Train the model that a config describes, or resume its run.",
+    "configs": "List the shipped configs, or print one to copy and edit.",
     "check": "Find the mistakes in a config, its data and its model, without training.",
+    "prepare": "Tokenise a config's data once, into a folder or a bucket that hosts share.",
     "plan": "Compile a training step for some devices, and say whether it fits.",
     "sweep": "Train a config with many settings, or resume that, and rank them.",
     "eval": "Score a run's checkpoint on held-out data.",
     "sample": "Continue, translate or classify text, classify pictures, or draw images.",
     "report": "Compare runs and sweeps on one page.",
     "export": "Write a run's weights and forward pass, for use without ginrail.",
+}
+EXAMPLES = {
+    "train": "train --config=reformer.gin --data=my.txt --gin.Trainer.steps=500",
+    "configs": "ginrail configs reformer.gin > mine.gin",
+    "check": "ginrail check --config=reformer.gin --data=my.txt",
+    "prepare": "ginrail prepare --config=reformer.gin --data=my.txt --output=prepared",
+    "plan": "ginrail plan --config=decoder_1b.gin --topology=v5e:4x4",
+    "sweep": "ginrail sweep --config=reformer_tiny.gin --sweep=grid.yaml --workers=2",
+    "eval": "ginrail eval runs/reformer --checkpoint=best",
+    "sample": "ginrail sample runs/reformer --prompt='The ' --max_tokens=200",
+    "report": "ginrail report runs/reformer runs/reformer_tiny --output=report.html",
+    "export": "ginrail export runs/reformer --output=exported",
 }
 
 
@@ -28,33 +54,35 @@ def train() -> NoReturn:
 
 
 def main(*command: str) -> NoReturn:
-    _restart_with_huge_pages()
     execute([*command, *sys.argv[1:]])
 
 
-def _restart_with_huge_pages() -> None:
-    """On a CPU, XLA maps a step's scratch memory anew each time, and faulting it in by small pages
-    takes a tenth of the step or more. glibc reads this setting only when a process starts."""
-    is_debugged = sys.gettrace() is not None or "debugpy" in sys.modules
-    if sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ and not is_debugged:
-        os.environ["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
-        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
-
-
 def execute(argv: list[str]) -> NoReturn:
+    streams.protect(results_too=argv[:1] == ["train"])
+    status = run(argv)
+    if status in (0, Interrupted.exit_status, Diverged.exit_status):
+        sys.exit(status)  # All hosts get here at the same step.
+    if _is_joined():
+        time.sleep(2)  # Others with the same error can still tell it, before they lose this host.
+    # An orderly exit would wait for hosts, or for a hung save, that may never come.
+    os._exit(status)
+
+
+def run(argv: list[str]) -> int:
+    """Runs a command, and returns its exit status."""
     try:
         _dispatch(argv)
         sys.stdout.flush()
     except Stop as stop:
         label = "" if isinstance(stop, Interrupted) else "Error: "
-        _leave(stop.exit_status, "\n".join([f"{label}{stop}", *getattr(stop, "__notes__", [])]))
+        return _told(stop.exit_status, "\n".join([f"{label}{stop}", *notes_of(stop)]))
     except KeyboardInterrupt:
-        _leave(130, "Aborted. The last complete checkpoint stands.")
+        return _told(130, "Aborted. The last complete checkpoint is intact.")
     except BrokenPipeError:
-        os._exit(141)  # As in `ginrail sample RUN | head`.
+        return 141  # As in `ginrail sample RUN | head`.
     except Exception as error:
-        _leave(1, _lost_host(error) or traceback.format_exc().rstrip())
-    sys.exit(0)
+        return _told(1, _lost_host(error) or _outside(error) or traceback.format_exc().rstrip())
+    return 0
 
 
 def _dispatch(argv: list[str]) -> None:
@@ -63,7 +91,7 @@ def _dispatch(argv: list[str]) -> None:
         print("ginrail", importlib.metadata.version("ginrail"))
         return
     if name in ("--help", "-h", "help"):
-        rows = [f"  {command:<8}{purpose}" for command, purpose in COMMANDS.items()]
+        rows = [f"  {command:<9}{purpose}" for command, purpose in COMMANDS.items()]
         print("usage: ginrail COMMAND [--help], or ginrail --version\n", *rows, sep="\n")
         return
     if name not in COMMANDS:
@@ -71,11 +99,14 @@ def _dispatch(argv: list[str]) -> None:
         raise UsageError(f"There is no command '{name}'.{hint}")
     command = importlib.import_module(f"ginrail.cli.{name}")
     if {"--help", "-h"} & set(argv):
-        print(f"usage: {command.USAGE}\n\n{COMMANDS[name]}\n\n{arguments.help_text(command.FLAGS)}")
+        parts = COMMANDS[name], arguments.help_text(command.FLAGS), f"example: {EXAMPLES[name]}"
+        print(f"usage: {command.USAGE}", *parts, sep="\n\n")
         return
     parsed = arguments.parse(command.FLAGS, argv[1:], command.USAGE)
     _quiet_libraries()
     compilation_cache.turn_on()
+    if "coordinator" not in command.FLAGS and not getattr(parsed.flags, "topology", None):
+        keep_tpu_to_this_host()
     command.run(parsed)
 
 
@@ -86,6 +117,7 @@ def _quiet_libraries() -> None:
 
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         logging.set_verbosity(logging.FATAL)
+        getLogger("gcsfs").setLevel(CRITICAL)
         sys.unraisablehook = _report_unless_abandoned
 
 
@@ -108,16 +140,22 @@ def _lost_host(error: Exception) -> str | None:
     return None
 
 
-def _leave(status: int, message: str) -> NoReturn:
+def _outside(error: Exception) -> str | None:
+    """A failure of the machine or of a server, which a traceback wouldn't explain."""
+    if os.environ.get("GINRAIL_VERBOSE"):
+        return None
+    if is_out_of_memory(error):
+        return f"Error: Out of memory: {first_line(error)}. Use a smaller batch or length."
+    if is_outage(error):
+        return f"Error: A disk or a server failed: {first_line(error)}. Run the same command again."
+    return None
+
+
+def _told(status: int, message: str) -> int:
     with contextlib.suppress(OSError):
         print(message, file=sys.stderr, flush=True)
         sys.stdout.flush()
-    if status in (Interrupted.exit_status, Diverged.exit_status):
-        sys.exit(status)  # All hosts get here at the same step.
-    if _is_joined():
-        time.sleep(2)  # Others with the same error can still tell it, before they lose this host.
-    # An orderly exit would wait for hosts, or for a hung save, that may never come.
-    os._exit(status)
+    return status
 
 
 if __name__ == "__main__":

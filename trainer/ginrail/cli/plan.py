@@ -19,8 +19,8 @@ def run(arguments: Arguments) -> None:
     if options.topology:
         os.environ["JAX_PLATFORMS"] = "cpu"  # The TPU's library is needed only as a compiler.
 
+    from ginrail.checks.plan import describe, plan
     from ginrail.config.loading import load
-    from ginrail.training.plan import describe, plan
 
     config = load(options.config, options.gin_param, options.data)
     with config.locating():

@@ -5,9 +5,13 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from ginrail.training import hosts
-from ginrail.training.console import describe_metrics
-from ginrail.training.trackers import as_json
+import jax
+
+from ginrail.parallel import hosts
+from ginrail.parallel.messages import warn
+from ginrail.parallel.plugins import idle_accelerator
+from ginrail.runs.metrics_log import as_json
+from ginrail.training.callbacks.console import describe_metrics
 
 
 def join_hosts(flags: Any) -> None:
@@ -20,6 +24,8 @@ def join_hosts(flags: Any) -> None:
     finally:
         os.dup2(kept, 1)
         os.close(kept)
+    if warning := idle_accelerator(os.environ, jax.default_backend() == "cpu"):
+        warn(warning)
 
 
 def print_metrics(row: Mapping[str, Any], json: bool) -> None:

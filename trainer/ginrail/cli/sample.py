@@ -4,35 +4,45 @@ import json
 import re
 import sys
 import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
 from ginrail.cli.arguments import Arguments, new_flags
 from ginrail.errors import UsageError, first_line
+from ginrail.user_code import explained
 
 if TYPE_CHECKING:
+    from ginrail.decoding import Sampler
     from ginrail.inference import TrainedModel
 
 USAGE = "ginrail sample RUN [--prompt=TEXT | --input=FILE | --output=FILE.png] [--checkpoint=best]"
 FLAGS = new_flags(checkpoint=True)
 flags.DEFINE_string("prompt", "", "The text to continue, translate or classify.", FLAGS)
-flags.DEFINE_integer("max_tokens", 256, "How many tokens to draw.", 0, flag_values=FLAGS)
-flags.DEFINE_float("temperature", 1.0, "Lower is safer, and 0 is greedy.", 0, flag_values=FLAGS)
-flags.DEFINE_integer("top_k", None, "Draw from this many likeliest tokens.", 1, flag_values=FLAGS)
+flags.DEFINE_integer("max_tokens", 256, "How many tokens to generate.", 0, flag_values=FLAGS)
 flags.DEFINE_float(
-    "top_p", 1.0, "Draw from the likeliest tokens of this total mass.", flag_values=FLAGS
+    "temperature", 1.0, "The sampling temperature. 0 is greedy.", 0, flag_values=FLAGS
+)
+flags.DEFINE_integer("top_k", None, "Sample from the k most likely tokens.", 1, flag_values=FLAGS)
+flags.DEFINE_float(
+    "top_p",
+    1.0,
+    "Sample from the most likely tokens with this total probability.",
+    flag_values=FLAGS,
 )
 flags.DEFINE_integer("seed", 0, "The same seed gives the same sample.", 0, flag_values=FLAGS)
 flags.DEFINE_string(
     "input", None, "Lines to translate or classify, or pictures. Else stdin.", FLAGS
 )
-flags.DEFINE_integer("beams", 4, "The width of a translation's search.", 1, flag_values=FLAGS)
-flags.DEFINE_integer("count", 64, "How many images to draw.", 1, flag_values=FLAGS)
-flags.DEFINE_string("output", "samples.png", "The picture for those images.", FLAGS)
+flags.DEFINE_integer("beams", 4, "The beam width for translation.", 1, flag_values=FLAGS)
+flags.DEFINE_integer("count", 64, "How many images to generate.", 1, flag_values=FLAGS)
+flags.DEFINE_string("output", "samples.png", "The PNG file for those images.", FLAGS)
+flags.DEFINE_bool("chat", False, "Reply to --prompt, or to each line, in the chat template.", FLAGS)
 
 _FLAGS_BY_KIND = {
-    "language model": ["prompt", "max_tokens", "temperature", "top_k", "top_p", "seed"],
+    "language model": ["prompt", "max_tokens", "temperature", "top_k", "top_p", "seed", "chat"],
     "translator": ["prompt", "input", "beams"],
     "text classifier": ["prompt", "input"],
     "image classifier": ["input"],
@@ -40,6 +50,8 @@ _FLAGS_BY_KIND = {
 }
 # All but tab and newline. A young model draws bytes that would command the terminal.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# The Exif tag that says what wrote a picture.
+_SOFTWARE = 0x0131
 
 
 def run(arguments: Arguments) -> None:
@@ -48,14 +60,18 @@ def run(arguments: Arguments) -> None:
     options, (folder,) = arguments.flags, arguments.runs
     model = load(folder, options.checkpoint, options.gin_param)
     if (own := _FLAGS_BY_KIND.get(model.kind)) is None:
-        raise UsageError(f"{folder} has no text or images to give. Use `ginrail eval` to score it.")
+        raise UsageError(
+            "`sample` supports language models, translators, classifiers and flows, "
+            f"and {folder} is none of those. Use `ginrail eval` to score it."
+        )
     for name in {name for names in _FLAGS_BY_KIND.values() for name in names} - set(own):
         if options[name].present:
             raise UsageError(
-                f"--{name} isn't for this {model.kind}. It takes --{', --'.join(own)}."
+                f"--{name} doesn't apply to this {model.kind}. It takes --{', --'.join(own)}."
             )
     serve = {"language model": _continue, "image generator": _draw}.get(model.kind, _answer)
-    serve(model, options)
+    with explained("The model can't be sampled", always=False):
+        serve(model, options)
 
 
 def printable(text: str) -> str:
@@ -66,6 +82,9 @@ def _continue(model: "TrainedModel", options: Any) -> None:
     from ginrail.decoding import Sampler
 
     sampler = Sampler(options.temperature, options.top_k, options.top_p, options.seed)
+    if options.chat:
+        _converse(model, options, sampler)
+        return
     pieces = model.stream(options.prompt, options.max_tokens, sampler)
     if options.json:
         print(json.dumps({"prompt": options.prompt, "continuation": "".join(pieces)}))
@@ -76,9 +95,36 @@ def _continue(model: "TrainedModel", options: Any) -> None:
     print()
 
 
+def _converse(model: "TrainedModel", options: Any, sampler: "Sampler") -> None:
+    messages = []
+    for text in [options.prompt] if options.prompt else _typed_lines():
+        messages.append({"role": "user", "content": text})
+        reply = ""
+        for piece in model.stream(messages, options.max_tokens, sampler):
+            reply += piece
+            if not options.json:
+                print(printable(piece), end="", flush=True)
+        messages.append({"role": "assistant", "content": reply})
+        if not options.json:
+            print(flush=True)
+    if options.json:
+        print(json.dumps({"messages": messages}))
+
+
+def _typed_lines() -> Iterator[str]:
+    """Each as it is entered, until Ctrl-D."""
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield line.strip()
+
+
 def _answer(model: "TrainedModel", options: Any) -> None:
     """A line out for each line in."""
-    from ginrail.data.files import files_at
+    from ginrail.data.formats.files import files_at
 
     is_pictures, is_translator = model.kind == "image classifier", model.kind == "translator"
     items = (
@@ -96,9 +142,9 @@ def _answer(model: "TrainedModel", options: Any) -> None:
 
 
 def _lines(options: Any) -> list[str]:
-    from ginrail.data.text_files import TextReader
+    from ginrail.data.formats.text_files import TextReader
+    from ginrail.parallel.messages import say, warn
     from ginrail.paths import as_path
-    from ginrail.training.console import say, warn
 
     if options.prompt:
         return options.prompt.splitlines()
@@ -118,11 +164,17 @@ def _lines(options: Any) -> list[str]:
 
 
 def _draw(model: "TrainedModel", options: Any) -> None:
-    from ginrail.data.image_files import contact_sheet
+    from ginrail.data.formats.image_files import contact_sheet
 
+    if Path(options.output).exists() and not _is_our_picture(options.output):
+        raise UsageError(
+            f"{options.output} exists, and `sample` didn't write it. Give --output another name."
+        )
     sheet = contact_sheet(model.draw(options.count, options.temperature, options.seed))
+    exif = sheet.getexif()
+    exif[_SOFTWARE] = "ginrail"
     try:
-        sheet.save(options.output)
+        sheet.save(options.output, exif=exif)
     except (OSError, ValueError) as error:
         raise UsageError(
             f"Can't write {options.output}: {first_line(error)}. Name a .png file."
@@ -131,3 +183,13 @@ def _draw(model: "TrainedModel", options: Any) -> None:
     print(
         json.dumps(result) if options.json else "Wrote {count} images to {output}".format(**result)
     )
+
+
+def _is_our_picture(path: str) -> bool:
+    from PIL import Image
+
+    try:
+        with Image.open(path) as picture:
+            return picture.getexif().get(_SOFTWARE) == "ginrail"
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return False

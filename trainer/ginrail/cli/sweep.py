@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import shlex
 from pathlib import PurePath
 
@@ -15,7 +16,7 @@ USAGE = "ginrail sweep --config=FILE --sweep=FILE [--output_dir=DIR] [--workers=
 FLAGS = new_flags(config=True, data=True, hosts=True)
 flags.DEFINE_string("sweep", None, "A YAML file, or a shipped one such as grid.yaml.", FLAGS)
 flags.DEFINE_string("output_dir", None, "By default sweeps/<study>. A sweep there resumes.", FLAGS)
-flags.DEFINE_integer("workers", 1, "How many trials run at once.", 1, flag_values=FLAGS)
+flags.DEFINE_integer("workers", 1, "How many trials run at once.", 1, 10_000, flag_values=FLAGS)
 flags.DEFINE_integer(
     "trials", None, "How many settings in all, each with every seed.", 1, flag_values=FLAGS
 )
@@ -37,12 +38,16 @@ def run(arguments: Arguments) -> None:
 
     jax.config.update("jax_platforms", "cpu")  # The accelerators are for the trials.
 
+    from ginrail.parallel.messages import warn
+    from ginrail.parallel.plugins import idle_accelerator
     from ginrail.sweeps.display import describe_ranking
     from ginrail.sweeps.experiment import Experiment
     from ginrail.sweeps.reading import read_space
     from ginrail.sweeps.sweep import Options, sweep
 
     space = read_space(options.sweep)
+    if options.executor == "local" and (warning := idle_accelerator(os.environ)):
+        warn(warning)
     name = options.study or f"{PurePath(options.config[-1]).stem}-{PurePath(options.sweep).stem}"
     folder = options.output_dir or f"sweeps/{name}"
     results, ranks = sweep(

@@ -1,9 +1,10 @@
 """`train`, which is also `ginrail train`."""
 
-import contextlib
 import gc
+import itertools
 import re
 import shlex
+from collections.abc import Callable
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ from absl import flags
 
 from ginrail.cli.arguments import Arguments, new_flags
 from ginrail.errors import UsageError
-from ginrail.user_code import explained
+from ginrail.signals import stop_requests
 
 if TYPE_CHECKING:
     from ginrail.training import Trainer
@@ -36,6 +37,7 @@ def run(arguments: Arguments) -> None:
 
     from ginrail.cli.runs import join_hosts, print_metrics
     from ginrail.config.loading import load
+    from ginrail.parallel import hosts
     from ginrail.training import Trainer
 
     gc.freeze()
@@ -48,10 +50,13 @@ def run(arguments: Arguments) -> None:
     output_dir = output_dir or f"runs/{PurePath(options.config[-1]).stem}"
     trainer = config.trainer(output_dir=output_dir)
     config.require_effect(trainer)
-    with config.locating():
-        print_metrics(trainer.train(options.accept_changes, profile), options.json)
-    if not options.json:
-        _show_what_next(trainer)
+    # Once the run has finished, a signal only cuts its sample short.
+    with stop_requests() as signalled:
+        with config.locating():
+            print_metrics(trainer.train(options.accept_changes, profile), options.json)
+        if not options.json:
+            _print_sample(trainer, signalled.is_set)
+        hosts.leave()
 
 
 def profiled_steps(text: str | None) -> tuple[int, int] | None:
@@ -63,29 +68,29 @@ def profiled_steps(text: str | None) -> tuple[int, int] | None:
     return int(match[1]), int(match[2])
 
 
-def _show_what_next(trainer: "Trainer") -> None:
+def _print_sample(trainer: "Trainer", is_signalled: Callable[[], bool]) -> None:
     from ginrail.cli.sample import printable
+    from ginrail.data.interface import spec_of
     from ginrail.decoding import Sampler
     from ginrail.inference import TrainedModel
-    from ginrail.paths import as_path, write_whole
-    from ginrail.training import hosts
-    from ginrail.training.console import say
+    from ginrail.parallel import hosts
+    from ginrail.parallel.messages import only_warning, say
+    from ginrail.runs.folder import RunFolder
 
-    folder = shlex.quote(str(trainer.output_dir))
-    # Weights that are sharded over several hosts are too big to sample on one.
-    if not hosts.is_alone() and (trainer.sharded or not hosts.is_primary()):
+    folder, spec = shlex.quote(str(trainer.output_dir)), spec_of(trainer.data)
+    # Weights that are sharded over several hosts may be too big for one.
+    if spec.is_chat or (trainer.sharded and not hosts.is_alone()):
+        say(f"To use it: ginrail sample {folder}{' --chat' * spec.is_chat}")
         return
-    try:
+    with only_warning("sample this model"):
         model = TrainedModel(trainer)
+        hosts.leave()  # The others needn't wait for host 0's sample.
         if model.kind != "language model":
             say(f"To use it: ginrail {'eval' if model.kind == 'other' else 'sample'} {folder}")
-            return
-        with explained("It fails a token at a time"):
-            text = printable(model.generate("", SAMPLE_TOKENS, Sampler(temperature=0.8)))
-    except UsageError as error:
-        say(f"This model can't be sampled: {error}")
-        return
-    print(f"\nA sample:\n{text}\n")
-    print(f"For more: ginrail sample {folder} --prompt='The ' --max_tokens=500")
-    with contextlib.suppress(OSError):
-        write_whole(as_path(trainer.output_dir) / "sample.txt", text.encode())
+        elif hosts.is_primary():
+            pieces = model.stream("", SAMPLE_TOKENS, Sampler(temperature=0.8))
+            text = printable("".join(itertools.takewhile(lambda _: not is_signalled(), pieces)))
+            print(f"\nA sample:\n{text}\n")
+            print(f"For more: ginrail sample {folder} --prompt='The ' --max_tokens=500")
+            with only_warning("keep the sample"):
+                RunFolder(trainer.output_dir).write_sample(text)

@@ -16,19 +16,25 @@ from ginrail.config.statements import Binding, Import, Reference, located
 from ginrail.config.usage import bindings_in_use
 from ginrail.config.values import expanded, with_checked_values, with_known_names
 from ginrail.errors import UsageError
+from ginrail.ranges import Trait
 from ginrail.training import Trainer
-from ginrail.training.run_folder import RunFolder
-from ginrail.training.trainer import rehearse
+from ginrail.training.options import Options
+from ginrail.training.settings import traits_of_option
+from ginrail.training.trainer import preflight_of
 from ginrail.user_code import explained
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+# What a run's config.gin says of where it, and the code that it imports, once lay.
+_NOTES = "imports.folders", "imports.written_in"
 
 
 def load_config(files: Files, bindings: Sequence[str] = (), data: str | None = None) -> None:
     """Replaces gin's config, so that `Trainer()` is the trainer that it describes.
 
-    Later files win, `bindings` such as 'Trainer.steps=10' win over files, and `data` takes the
-    place of the data's path.
+    Args:
+        files: a path or the name of a shipped config, or a list of them. Later files win.
+        bindings: such as `'Trainer.steps=10'`. They win over the files.
+        data: replaces the `path` of `Trainer.data`.
     """
     load(files, bindings, data)
 
@@ -46,6 +52,18 @@ class Config:
         with self.locating(), explained("The config can't be built"):
             return Trainer(**arguments)
 
+    def options(self, **arguments: Any) -> Options:
+        """The Trainer's arguments, for using a run without training it."""
+        with self.locating(), explained("The config can't be built"):
+            return Options(**gin.get_bindings(Trainer) | arguments)
+
+    def traits(self, binding: Binding) -> set[Trait]:
+        if not binding.parameter:
+            return traits_of_option(None, binding.key, None)
+        found = self._find(binding)
+        parameter = registry.parameters(found).get(binding.parameter)
+        return traits_of_option(found, binding.parameter, parameter and parameter.annotation)
+
     def require_effect(self, trainer: Trainer) -> None:
         """Runs the user's code without compiling it, to see which of its bindings it takes."""
         theirs = [
@@ -56,7 +74,7 @@ class Config:
         if not theirs:
             return
         with self.locating():
-            rehearse(trainer)
+            preflight_of(trainer)
         operative = gin.operative_config_str(max_line_length=1000)
         for binding in theirs:
             scope = rf"{re.escape(binding.scope)}/(\S*/)?" if binding.scope else r"(\S*/)?"
@@ -98,20 +116,13 @@ def load(files: Files, flags: Sequence[str | Binding] = (), data: str | None = N
         ) from None
 
 
-def trainer_in(run: Any, flags: Sequence[str] = (), data: str | None = None) -> Trainer:
-    """From the config in a run folder or an export."""
-    folder = RunFolder(run)
-    folder.require_run()
-    return load(folder.config, flags, data).trainer(output_dir=os.fspath(run))
-
-
 def _load(names: Sequence[str], flags: Sequence[str | Binding], data: str | None) -> Config:
     statements = read_files(names)
     written = [statement for statement in statements if isinstance(statement, Binding)]
     written += (read_flag(flag) if isinstance(flag, str) else flag for flag in flags)
 
     modules, folders = import_all(statements)
-    written = [with_known_names(b, modules) for b in written if b.key != "imports.folders"]
+    written = [with_known_names(b, modules) for b in written if b.key not in _NOTES]
     if data is not None:
         written.append(_data_binding(data, {b.key: b for b in written}, modules))
     used, unproven = bindings_in_use(written, modules, names[-1])
@@ -122,20 +133,28 @@ def _load(names: Sequence[str], flags: Sequence[str | Binding], data: str | None
     lines += [f"ginrail.imports.folders = {folders!r}"] if folders else []
     gin.parse_config(lines)
     for binding in used.values():
-        with located(binding.where), explained("Gin refuses this"):
+        with located(binding.where), explained("Gin rejects this"):
             gin.parse_config(str(binding))
     return Config(used, modules, unproven)
 
 
 def import_all(statements: Sequence[Binding | Import]) -> tuple[list[str], list[str]]:
     """Returns the modules, and the folders in which the user's own were found."""
-    noted = [s.value for s in statements if isinstance(s, Binding) and s.key == "imports.folders"]
-    saved = [folder for folders in noted for folder in folders]
+    saved, written_in = (
+        [s.value for s in statements if isinstance(s, Binding) and s.key == key] for key in _NOTES
+    )
+    saved = [folder for folders in saved for folder in folders]
     found = {}
     for statement in statements:
         if isinstance(statement, Import):
             with located(statement.where):
-                folders = [statement.folder, *saved, str(Path.cwd())]
+                # In a copy of a project, the code lies where it did as seen from the run.
+                moved = [
+                    os.path.normpath(Path(statement.folder, os.path.relpath(folder, old)))
+                    for old in written_in
+                    for folder in saved
+                ]
+                folders = [statement.folder, *moved, *saved, str(Path.cwd())]
                 found[statement.module] = registry.import_module(statement.module, folders)
     return list(found), sorted({folder for folder in found.values() if folder})
 

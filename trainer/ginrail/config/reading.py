@@ -4,21 +4,18 @@ import io
 import re
 import tokenize
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from etils import epath
 from gin import config_parser
 
+from ginrail import charsets
 from ginrail.config.statements import Binding, Import, Macro, Reference, located
 from ginrail.errors import UsageError, did_you_mean, first_line
 from ginrail.paths import as_path
-
-_PACKAGE = Path(__file__).parents[1]
-# In the package once installed, and at the root of a checkout.
-SHIPPED = (
-    _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1] / "configs"
-)
+from ginrail.shipped import SHIPPED
 
 # Far above real use. They keep a mistake, such as a data file given as a config, from taking long.
 MAX_BYTES, MAX_STATEMENTS, MAX_FILES, MAX_DEPTH = 2**20, 5000, 1000, 32
@@ -67,7 +64,7 @@ def read_flag(text: str) -> Binding:
     key, equals, value = map(str.strip, text.partition("="))
     where = f"--gin.{key}"
     if not equals or not re.fullmatch(r"[\w./]+", key):
-        raise UsageError(f"'{text}' is no binding. Write it as --gin.Trainer.steps=100.")
+        raise UsageError(f"'{text}' isn't a binding. Write it as --gin.Trainer.steps=100.")
     try:
         statements = _parse(f"{key} = {value}", lambda line: where)
     except UsageError:
@@ -79,7 +76,8 @@ def read_flag(text: str) -> Binding:
         statements = _parse(f"{key} = {value!r}", lambda line: where)
     if len(statements) > 1:
         raise UsageError(f"{where} has several bindings. Give each its own flag.")
-    return _binding(statements[0], where)
+    is_bare = not value.startswith(tuple("@%[({'\""))
+    return replace(_binding(statements[0], where), bare_text=value if is_bare else None)
 
 
 class _Delegate(config_parser.ParserDelegate):
@@ -129,10 +127,12 @@ def _locate(name: str, including: tuple[epath.Path, ...]) -> epath.Path:
         return path
     if found:
         circle = " -> ".join(path.name for path in (*including, found[0]))
-        raise UsageError(f"The includes go in a circle: {circle}. Remove one.")
+        raise UsageError(f"The includes form a cycle: {circle}. Remove one.")
+    if re.match(r"[\w./]+\.\w+ *=", name):  # As Trax's --config takes one.
+        raise UsageError(f"--config takes a file. For a binding, write --gin.{name}")
     shipped = sorted(path.name for path in SHIPPED.glob("*.gin"))
     folder = as_path(places[0]).parent
-    beside = [path.name for path in folder.glob("*.gin")] if folder.exists() else []
+    beside = [p.name for p in folder.iterdir() if p.suffix == ".gin"] if folder.is_dir() else []
     hint = did_you_mean(Path(name).name, {*beside, *shipped} - {p.name for p in including})
     raise UsageError(
         f"The config {name} doesn't exist.{hint or ' These are shipped: ' + ', '.join(shipped)}"
@@ -142,10 +142,7 @@ def _locate(name: str, including: tuple[epath.Path, ...]) -> epath.Path:
 def text_of(path: epath.Path) -> str:
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_BYTES)
-        text = content.decode(
-            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        )
+            text = charsets.decode(file.read(MAX_BYTES))
     except (OSError, UnicodeError) as error:
         raise UsageError(f"Can't read {path}: {first_line(error)}. Save it as UTF-8.") from None
     return re.sub(r"\r\n?", "\n", text)

@@ -11,20 +11,25 @@ from typing import Any
 import gin
 
 import ginrail_models
-from ginrail import data, layers, optim, training
+from ginrail import adapters, data, layers, optim, training
+from ginrail.config import optax_names
 from ginrail.errors import UsageError, did_you_mean, first_line
+from ginrail.other_names import TRAX_PAGE, our_name_for
+from ginrail.ranges import Location
 from ginrail.user_code import explained, is_our_module
 
-_NOT_FOR_CONFIGS = {"dataset_to_stream"}
+# Interfaces, and the types that their methods take and return.
+_NOT_FOR_CONFIGS = {"Batch", "Data", "DataSpec", "HostShard", "Pattern", "Source", "Splits"}
+_NOT_FOR_CONFIGS |= {"Tokenizer", "Vocabulary", "Callback", "Run", "dataset_to_stream"}
 
 
-def imports(folders: Sequence[str] = ()) -> None:
-    """Holds, in a saved config, the folders in which its imports were found."""
+def imports(folders: Location[Sequence[str]] = (), written_in: Location[str] = "") -> None:
+    """Holds, in a saved config, the folders in which its imports were found, and its own."""
 
 
 LIBRARY: dict[str, Any] = {
     name: getattr(package, name)
-    for package in (data, layers, optim, training, ginrail_models)
+    for package in (adapters, data, layers, optim, training, ginrail_models)
     for name in package.__all__
     if name not in _NOT_FOR_CONFIGS
 } | {"imports": imports}
@@ -44,6 +49,7 @@ def shortest(selector: str, modules: Sequence[str], prefers_ours: bool) -> str:
 
     Where a user's module reuses one of our names, each side's configs mean their own.
     """
+    optax_names.register(selector)
     name = selector.rpartition(".")[2]
     try:
         return name if gin.get_configurable(name) is find(selector, modules) else selector
@@ -56,16 +62,34 @@ def shortest(selector: str, modules: Sequence[str], prefers_ours: bool) -> str:
         return selector
 
 
-def find(selector: str, modules: Sequence[str]) -> Callable[..., Any]:
-    """The configurable, among ours and those of the imported `modules`."""
+def find(selector: str, modules: Sequence[str], parameter: str = "") -> Callable[..., Any]:
+    """The configurable, among ours and those of the imported `modules`.
+
+    The `parameter` that is being bound makes for a better hint.
+    """
     try:
         return gin.get_configurable(selector)
     except KeyError as error:
         raise UsageError(f"{first_line(error)}. Write its module before it.") from None
     except ValueError:
-        hint = did_you_mean(selector, [*LIBRARY, *names_in(modules)])
-        hint = hint or " If it is yours, decorate it with @gin.configurable and import its module."
+        hint = _hint_for(selector, modules, parameter)
         raise UsageError(f"There is no configurable '{selector}'.{hint}") from None
+
+
+def _hint_for(selector: str, modules: Sequence[str], parameter: str) -> str:
+    module, _, name = selector.rpartition(".")
+    if_theirs = " If it is yours, decorate it with @gin.configurable and import its module."
+    if hint := our_name_for(selector, parameter):
+        return hint
+    if module.partition(".")[0] == "trax":
+        return (f" Use {name}." if name in LIBRARY else "") + TRAX_PAGE
+    in_optax = [x for x in optax_names.functions() if x.endswith(f".{name.lower()}")]
+    if module.startswith("optax"):
+        return did_you_mean(selector, in_optax or optax_names.functions(), 0 if in_optax else 0.6)
+    known = [*LIBRARY, *names_in(modules)]
+    if in_optax and name.lower() not in map(str.lower, known):
+        return f" Optax's is {in_optax[0]}.{if_theirs}"
+    return did_you_mean(selector, known) or if_theirs
 
 
 def parameters(configurable: Any) -> dict[str, inspect.Parameter]:
@@ -85,6 +109,11 @@ def import_module(name: str, folders: Sequence[str]) -> str | None:
         except ModuleNotFoundError as error:
             if not f"{name}.".startswith(f"{error.name}."):
                 raise
+            if top == "trax":
+                raise UsageError(
+                    f"ginrail needs no import of {name}: its own layers, models and optimizers "
+                    f"are registered already. Remove the line.{TRAX_PAGE}"
+                ) from None
             beside = [file.stem for folder in folders for file in Path(folder).glob("*.py")]
             hint = did_you_mean(name, beside) or " Install it, or put it beside the config."
             raise UsageError(f"Can't import {name}: {error}.{hint}") from None

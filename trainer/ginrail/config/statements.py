@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ginrail.errors import UsageError
@@ -38,6 +38,8 @@ class Binding:
     parameter: str
     value: Any
     where: str
+    # A flag's value as it was typed, if without quotes: 2024_10 may be a number or a path.
+    bare_text: str | None = field(default=None, compare=False)
 
     @property
     def target(self) -> str:
@@ -50,6 +52,9 @@ class Binding:
     @property
     def is_flag(self) -> bool:
         return self.where.startswith("--")
+
+    def applies_in(self, scope: str) -> bool:
+        return not self.scope or f"{scope}/".startswith(f"{self.scope}/")
 
     def __str__(self) -> str:
         # Gin would leave a literal infinity out of the saved config.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import gin
 
-from ginrail.config import registry
+from ginrail.config import defaults, optax_names, registry
 from ginrail.config.statements import Binding, Macro, Reference, leaves, scoped
 from ginrail.errors import UsageError, did_you_mean
 
@@ -23,8 +23,8 @@ class Reach:
             if binding.parameter:
                 self._by_selector[binding.selector].append(binding)
         self.used: set[str] = set()
-        # For each reference, where it stands and the parameters that are bound.
-        self.references: dict[Reference, tuple[str, set[str]]] = {}
+        # For each reference, where it stands and its bindings by their parameters.
+        self.references: dict[Reference, tuple[str, dict[str, Binding]]] = {}
         self.circle: str | None = None
         self._macros: set[tuple[str, str]] = set()
         self._follow(_TRAINER, "", ())
@@ -33,7 +33,8 @@ class Reach:
         self.referred_to = set(self.used)
         for selector, own in list(self._by_selector.items()):
             # The user's code can call its own configurables without a reference.
-            for binding in [] if registry.is_ours(registry.find(selector, modules)) else own:
+            is_ours = registry.is_ours(registry.find(selector, modules))
+            for binding in [] if is_ours or optax_names.is_registered(selector) else own:
                 self._follow(Reference(binding.scope, selector, called=False), binding.where, ())
 
     def require_values(self, config: str) -> None:
@@ -55,17 +56,14 @@ class Reach:
             self.circle = f"{where}: {reference} contains itself. Give the inner one its own scope."
         if reference in self.references:
             return
-        _, bound = self.references[reference] = where, set()
         fitting = [
-            binding
-            for binding in self._by_selector[reference.selector]
-            if not binding.scope or f"{reference.scope}/".startswith(f"{binding.scope}/")
+            b for b in self._by_selector[reference.selector] if b.applies_in(reference.scope)
         ]
         # Of a parameter's bindings, the one with the longest scope wins.
         winners = {b.parameter: b for b in sorted(fitting, key=lambda b: len(b.scope))}
+        self.references[reference] = where, winners
         self.used |= {binding.key for binding in fitting if not _refers(binding)}
         for binding in winners.values():
-            bound.add(binding.parameter)
             self._use(binding, reference.scope, (*within, reference))
 
     def _use(self, binding: Binding, scope: str, within: tuple[Reference, ...]) -> None:
@@ -86,26 +84,43 @@ def bindings_in_use(
     """The last binding of each key, without those that a later choice made idle, such as Adam's
     after a switch to SM3. One that was never of use is a mistake.
 
+    A default such as ReformerLM's LSHAttention takes the bindings that would else be mistakes.
+    Those that something else uses leave it alone, as stored runs rely on.
+
     Also the keys that only a call from the user's own code can show to be of use.
     """
     bindings: dict[str, Binding] = {}
     once_used: set[int] = set()
+    once_of_a_default: set[int] = set()
     excused: set[int] = set()
+
+    def with_defaults(reach: Reach) -> tuple[dict[str, Binding], Reach]:
+        idle = [b for k, b in bindings.items() if k not in reach.used and id(b) not in once_used]
+        added = {
+            binding.key: binding
+            for owner, (_, bound) in (reach.references if idle else {}).items()
+            for binding in defaults.written_out(owner, bound, idle, modules)
+        }
+        return bindings | added, Reach(bindings | added, modules) if added else reach
+
+    def in_files(reach: Reach) -> set[int]:
+        return {id(b) for key, b in bindings.items() if key in reach.used and not b.is_flag}
+
     for binding in statements:
         old = bindings.get(binding.key)
-        if (old and _refers(old)) or (
-            not old and (binding.scope or binding.key == "Trainer.optimizer")
-        ):
-            used = Reach(bindings, modules).used
-            once_used |= {id(bindings[key]) for key in used if not bindings[key].is_flag}
+        is_choice = _refers(old) if old else binding.scope or binding.key == "Trainer.optimizer"
+        if is_choice or defaults.can_be_a_default(binding, modules):
+            reach = Reach(bindings, modules)
+            once_used |= in_files(reach) if is_choice else set()
+            once_of_a_default |= in_files(with_defaults(reach)[1])
         if old and _refers_to_theirs(old, modules) and old.value != binding.value:
             excused |= {id(earlier) for earlier in bindings.values() if not earlier.is_flag}
         bindings[binding.key] = binding
-    reach = Reach(bindings, modules)
+    bindings, reach = with_defaults(Reach(bindings, modules))
     if reach.circle:
         raise UsageError(reach.circle)
     for key, binding in bindings.items():
-        if key not in reach.used and id(binding) not in once_used:
+        if key not in reach.used and id(binding) not in once_used | once_of_a_default:
             raise UsageError(f"{binding.where}: {_why_unused(binding, bindings, reach)}")
     reach.require_values(config)
     unproven = {key for key in reach.used - reach.referred_to if id(bindings[key]) not in excused}

@@ -1,8 +1,9 @@
 """Each binding's names and value, checked against the signature that it binds."""
 
+import contextlib
 import inspect
 import itertools
-import typing
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,20 +11,22 @@ from typing import Any
 
 import gin
 
-from ginrail.config import registry
-from ginrail.config.reading import SHIPPED
+from ginrail import hub
+from ginrail.config import optax_names, registry
 from ginrail.config.statements import Binding, Macro, Reference, leaves, located, map_leaves
-from ginrail.data import tfds
+from ginrail.data.formats import tfds
 from ginrail.errors import UsageError, did_you_mean
+from ginrail.other_names import our_name_for
 from ginrail.paths import as_path
-from ginrail.ranges import DataPath, checked
+from ginrail.ranges import Trait, checked, traits_of
+from ginrail.shipped import SHIPPED
 
 # Of the values in one binding, once its macros are expanded.
 MAX_VALUES = 100_000
 
 
 def with_known_names(binding: Binding, modules: Sequence[str]) -> Binding:
-    """Refuses unknown names. It mends the parentheses of a reference to the library, where a
+    """Refuses unknown names. It corrects the parentheses of a reference to the library, where a
     class is always called and a function never."""
 
     def shortest(selector: str) -> str:
@@ -34,6 +37,8 @@ def with_known_names(binding: Binding, modules: Sequence[str]) -> Binding:
             return leaf
         found = registry.find(shortest(leaf.selector), modules)
         called = inspect.isclass(found) if registry.is_ours(found) else leaf.called
+        if binding.key == "Trainer.optimizer" and optax_names.is_registered(leaf.selector):
+            called = called and "learning_rate" not in registry.parameters(found)
         return Reference(leaf.scope, shortest(leaf.selector), called)
 
     with located(binding.where):
@@ -49,18 +54,21 @@ def with_checked_values(bindings: dict[str, Binding], modules: Sequence[str]) ->
     for binding in bindings.values():
         with located(binding.where):
             value = expanded(binding.value, result, (binding.key,))
-        if not binding.parameter or any(isinstance(x, Macro) for x in leaves(value)):
+        if not binding.parameter:
             continue
         source = binding
         while isinstance(source.value, Macro) and source.value.name in result:
             source = result[source.value.name]
         parameter = _parameter(binding, modules)
+        given, value = value, _as_meant(value, source.bare_text, parameter)
+        if any(isinstance(x, Macro) for x in leaves(value)):
+            continue
         with located(source.where):
             if any(isinstance(x, Reference) for x in leaves(value)):
                 _check_references(binding.key, value, parameter.annotation, modules)
                 continue
-            typed = _typed(binding.key, value, parameter, source.is_flag)
-        if repr(typed) != repr(value):
+            typed = _typed(binding.key, value, parameter)
+        if repr(typed) != repr(given):
             result[source.key] = replace(source, value=typed)
     return result
 
@@ -77,7 +85,7 @@ def expanded(value: Any, bindings: dict[str, Binding], within: tuple[str, ...] =
         if not isinstance(leaf, Macro):
             return leaf
         if leaf.name in within:
-            raise UsageError(f"The macros go in a circle: {' -> '.join((*within, leaf.name))}.")
+            raise UsageError(f"The macros form a cycle: {' -> '.join((*within, leaf.name))}.")
         if leaf.name in bindings:
             return map_leaves(partial(expand, (*within, leaf.name)), bindings[leaf.name].value)
         try:
@@ -94,7 +102,7 @@ def expanded(value: Any, bindings: dict[str, Binding], within: tuple[str, ...] =
 
 
 def _parameter(binding: Binding, modules: Sequence[str]) -> inspect.Parameter:
-    known = registry.parameters(registry.find(binding.selector, modules))
+    known = registry.parameters(registry.find(binding.selector, modules, binding.parameter))
     named = {
         name: p for name, p in known.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
     }
@@ -105,6 +113,8 @@ def _parameter(binding: Binding, modules: Sequence[str]) -> inspect.Parameter:
     hint = did_you_mean(binding.parameter, named, cutoff=0.8 if is_open else 0.6)
     if is_open and not hint:
         return inspect.Parameter(binding.parameter, inspect.Parameter.KEYWORD_ONLY)
+    if registry.is_ours(registry.find(binding.selector, modules)):
+        hint = our_name_for(binding.selector, binding.parameter) or hint
     hint = hint or f" It has {', '.join(named) or 'none'}."
     raise UsageError(f"{binding.selector} has no parameter '{binding.parameter}'.{hint}")
 
@@ -119,27 +129,38 @@ def _check_references(name: str, value: Any, annotation: Any, modules: Sequence[
         checked(name, map_leaves(lambda x: blanks.get(x, x), value), annotation, shown=value)
 
 
-def _typed(name: str, value: Any, parameter: inspect.Parameter, is_flag: bool) -> Any:
+def _as_meant(value: Any, bare_text: str | None, parameter: inspect.Parameter) -> Any:
+    """A flag's own text, where the parameter takes that and not what gin made of it."""
+    if bare_text is None or value is None or isinstance(value, str):
+        return value
+    if not _is_annotation(annotation := parameter.annotation):
+        return bare_text if isinstance(parameter.default, str) else value
+    try:
+        checked("", math.inf if isinstance(value, Macro) else value, annotation)
+    except UsageError:
+        with contextlib.suppress(UsageError):
+            if checked("", bare_text, annotation) == bare_text:
+                return bare_text
+    return value
+
+
+def _typed(name: str, value: Any, parameter: inspect.Parameter) -> Any:
     annotation = parameter.annotation
     if not _is_annotation(annotation):
         is_whole = isinstance(value, float) and value.is_integer() and abs(value) >= 10
         return int(value) if is_whole and type(parameter.default) is int else value
-    kinds = annotation, *typing.get_args(annotation)
-    if (
-        is_flag
-        and type(value) is int
-        and annotation in (str, str | None, DataPath, DataPath | None)
-    ):
-        value = str(value)
+    is_path = Trait.ABSOLUTE in traits_of(annotation)
     typed = checked(name, value, annotation)
-    if isinstance(typed, str) and DataPath in kinds:
+    if isinstance(typed, str) and is_path:
         if not typed:
             raise UsageError(f"{name} is empty. Give it a path.")
-        return typed if typed.startswith(tfds.PREFIX) else str(as_path(typed))
+        is_name = typed.startswith((tfds.PREFIX, hub.PREFIX))
+        return hub.absolute(typed) if is_name else str(as_path(typed))
     # Gin can write back only plain values.
     is_plain = all(x is None or type(x) in (bool, int, float, str) for x in leaves(typed))
     return typed if is_plain else value
 
 
 def _is_annotation(annotation: Any) -> bool:
-    return annotation is not inspect.Parameter.empty and not isinstance(annotation, str)
+    is_unresolved = isinstance(annotation, str) or "ForwardRef(" in repr(annotation)
+    return annotation is not inspect.Parameter.empty and not is_unresolved

@@ -1,7 +1,5 @@
 """The functional core: code that asks for variables and keys becomes a pair of pure functions."""
 
-from ginrail.core.chunks import scan_chunks
-from ginrail.core.control_flow import cond, fori_loop, scan, switch, while_loop
 from ginrail.core.frame import (
     compute_dtype,
     decode_capacity,
@@ -11,16 +9,29 @@ from ginrail.core.frame import (
 )
 from ginrail.core.gradient_check import check_gradients
 from ginrail.core.keys import example_keys, next_key, random_bits
-from ginrail.core.lifted import custom_backward, eval_shape, grad, jit, remat, value_and_grad
-from ginrail.core.mapping import per_example, vmap
 from ginrail.core.naming import Layer, child
+from ginrail.core.sequences import splittable
+from ginrail.core.terms import add_loss, log_metric
 from ginrail.core.transformed import Transformed, Variables, transform
+from ginrail.core.transforms.chunks import scan_chunks
+from ginrail.core.transforms.control_flow import cond, fori_loop, scan, switch, while_loop
+from ginrail.core.transforms.lifted import (
+    custom_backward,
+    eval_shape,
+    grad,
+    jit,
+    remat,
+    value_and_grad,
+)
+from ginrail.core.transforms.mapping import per_example, vmap
+from ginrail.core.transforms.stacking import scan_layers
 from ginrail.core.variables import constant, control, param, remember, set_state, state
 
 __all__ = [
     "Layer",
     "Transformed",
     "Variables",
+    "add_loss",
     "check_gradients",
     "child",
     "compute_dtype",
@@ -35,6 +46,7 @@ __all__ = [
     "grad",
     "is_initializing",
     "jit",
+    "log_metric",
     "mean_over_devices",
     "mode",
     "next_key",
@@ -45,7 +57,9 @@ __all__ = [
     "remember",
     "scan",
     "scan_chunks",
+    "scan_layers",
     "set_state",
+    "splittable",
     "state",
     "switch",
     "transform",

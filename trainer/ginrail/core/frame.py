@@ -23,9 +23,26 @@ class Seed(NamedTuple):
     key: jax.Array | None
     first_example: ArrayLike = 0
     first_position: ArrayLike | None = None
+    # How much each of these examples or positions counts, if the model reports terms.
+    weights: jax.Array | None = None
 
     def for_iteration(self, index: ArrayLike) -> "Seed":
         return self if self.key is None else self._replace(key=jax.random.fold_in(self.key, index))
+
+
+class SequenceSplit(NamedTuple):
+    """Each device along a mapped axis has `length` positions, or some heads of all positions."""
+
+    axis_name: str
+    length: int
+    by_heads: bool = False
+
+
+class Prefill(NamedTuple):
+    """A full pass over a prompt of `length` tokens and padding, which fills the decoding caches."""
+
+    length: ArrayLike
+    filled: set[str]
 
 
 @dataclass
@@ -58,11 +75,17 @@ class Frame:
     dtype: DTypeLike
     capacity: int | None = None
     # The mapped axis over which the batch is divided, if there is one.
-    axis_name: str | None = None
+    axis_name: str | tuple[str, ...] | None = None
+    sequence: SequenceSplit | None = None
+    prefill: Prefill | None = None
+    # Chooses a kernel for exact attention. With none, a model runs on any device.
+    kernels: Any = None
     # Present only while variables may be created: the state as it was before any write.
     initial_state: Arrays | None = None
     # Whether `remember` keeps its values in the state, for a backward pass to replay.
     recording: bool = False
+    # Whether `add_loss` and `log_metric` have slots in the state.
+    collects_terms: bool = False
     scope: Scope = field(default_factory=Scope)
     uses: Counter[str] = field(default_factory=Counter)
     trace: Any = None
@@ -128,6 +151,10 @@ def decode_capacity() -> int:
 
 
 def mean_over_devices(x: Any) -> Any:
-    """Turns a statistic of this device's examples into that of all devices' examples."""
+    """Turns a statistic of this device's examples into that of all devices' examples.
+
+    Args:
+        x: a mean over this device's examples: an array or a pytree of arrays.
+    """
     axis_name = current_frame().axis_name
     return x if axis_name is None else jax.lax.pmean(x, axis_name)

@@ -18,7 +18,16 @@ _STEPS = (1e-2, 2e-3, 3e-4)
 def check_gradients(
     layer: Layer, *inputs: Any, mode: Mode = "train", tolerance: float = 0.02, seed: int = 0
 ) -> None:
-    """Raises an AssertionError that names each parameter or input whose gradient is wrong."""
+    """Compares a layer's gradients with finite differences, and raises an AssertionError that names
+    each parameter or input whose gradient is wrong.
+
+    Args:
+        layer: the layer to test.
+        inputs: an example batch. Those of floats are tested too.
+        mode: the mode to run it in.
+        tolerance: the largest error, as a share of the gradient's size.
+        seed: of the weights, and of the directions that are tried.
+    """
     model, key, rng = transform(layer), jax.random.key(seed), np.random.default_rng(seed)
     variables = jax.jit(model.init)(key, *inputs)
 

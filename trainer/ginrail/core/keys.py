@@ -1,5 +1,6 @@
 """Random numbers that depend on where they are used, and not on how the batch is divided."""
 
+import functools
 import zlib
 from collections.abc import Sequence
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ginrail.core.frame import Frame, current_frame
+from ginrail.core.sequences import first_head, first_position
 from ginrail.errors import UsageError
 
 
@@ -20,30 +22,56 @@ def next_key() -> jax.Array:
 
 
 def example_keys(batch_size: int) -> jax.Array:
-    """[batch] fresh keys, each tied to its example's index in the global batch."""
+    """[batch] fresh keys, each tied to its example's index in the global batch.
+
+    Args:
+        batch_size: the number of examples at hand, as in `len(x)`.
+    """
     examples = current_frame().seed.first_example + jnp.arange(batch_size)
     return jax.vmap(jax.random.fold_in, (None, 0))(next_key(), examples)
 
 
 def random_bits(shape: Sequence[int], shared_axes: Sequence[int] = ()) -> jax.Array:
-    """Fresh uint32 noise for an array of [batch, length, ...], with size 1 on `shared_axes`.
+    """Fresh uint32 noise.
 
     Each element is a hash of its coordinates in the global batch. That costs far less than
     `jax.random`, and no split into devices, microbatches or chunks can change it.
+
+    Args:
+        shape: [batch, length, ...], of the array that the noise is for.
+        shared_axes: axes on which the noise has size 1, so that it broadcasts.
     """
-    if any(not -len(shape) <= axis < len(shape) for axis in shared_axes):
-        raise UsageError(f"Noise of shape {list(shape)} can't be shared on axes {shared_axes}.")
+    return bits_at(coordinates(shape), shared_axes)
+
+
+def coordinates(shape: Sequence[int], heads_axis: int = 2) -> list[jax.Array]:
+    """For each axis, the indices that this device's elements have in the global batch."""
+    seed = current_frame().seed
+    starts = [(0, seed.first_example), (1, seed.first_position), (1, first_position())]
+    if heads_axis < len(shape):
+        starts.append((heads_axis, first_head(shape[heads_axis])))
+    indices = []
+    for axis in range(len(shape)):
+        along = [size if i == axis else 1 for i, size in enumerate(shape)]
+        own = (start for on, start in starts if on == axis and start is not None)
+        indices.append(
+            functools.reduce(jnp.add, own, jax.lax.broadcasted_iota(jnp.int32, along, axis))
+        )
+    return indices
+
+
+def bits_at(indices: Sequence[jax.Array], shared_axes: Sequence[int] = ()) -> jax.Array:
+    """Fresh noise for the elements with these indices, which broadcast together."""
+    count = len(indices)
+    if any(not -count <= axis < count for axis in shared_axes):
+        raise UsageError(f"Noise with {count} axes can't be shared on axes {shared_axes}.")
     frame = current_frame()
     bits = jnp.asarray(_stable_hash(frame.next_use("key")))
     for word in jax.random.key_data(_root_key(frame)):
         bits = stir(bits, word)
-    bits = bits.reshape((1,) * len(shape))
-    starts = {0: frame.seed.first_example, 1: frame.seed.first_position}
-    for axis in sorted(set(range(len(shape))) - {axis % len(shape) for axis in shared_axes}):
-        along = [size if i == axis else 1 for i, size in enumerate(shape)]
-        index = jax.lax.broadcasted_iota(jnp.int32, along, axis)
-        start = starts.get(axis)
-        bits = stir(bits, index if start is None else index + start)
+    bits = bits.reshape((1,) * max((index.ndim for index in indices), default=0))
+    for axis in sorted(set(range(count)) - {axis % count for axis in shared_axes}):
+        bits = stir(bits, indices[axis])
     return bits
 
 

@@ -1,37 +1,20 @@
 """How a parent names its children."""
 
-import contextlib
-import contextvars
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
+from ginrail.core.activations import record_output
 from ginrail.core.frame import Scope, current_frame
+from ginrail.core.sequences import require_splittable
+from ginrail.core.structure import Call, structure
 
 Layer = Callable[..., Any]
 
 _NOTE = "In layer"
-
-
-class Call(NamedTuple):
-    layer: Layer
-    output: str
-
-
-_calls: contextvars.ContextVar[dict[str, Call]] = contextvars.ContextVar("calls")
-
-
-@contextlib.contextmanager
-def observed_calls() -> Iterator[dict[str, Call]]:
-    """Fills with the first call of each child, by its path, as the calls return."""
-    token = _calls.set({})
-    try:
-        yield _calls.get()
-    finally:
-        _calls.reset(token)
 
 
 @dataclass(frozen=True)
@@ -53,10 +36,12 @@ class Child:
         frame = current_frame()
         parent, frame.scope = frame.scope, Scope(self._path)
         try:
+            require_splittable(self._layer)
             with jax.named_scope(self._path.removeprefix(f"{parent.path}/")):
                 output = function(*args, **kwargs)
-            if (calls := _calls.get(None)) is not None:
-                calls.setdefault(self._path, Call(self._layer, _describe(output)))
+            record_output(output)
+            if frame.initial_state is not None:
+                structure().calls.setdefault(self._path, Call(self._layer, _describe(output)))
             return output
         except Exception as error:
             if not any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ())):
@@ -67,7 +52,12 @@ class Child:
 
 
 def child(name: str, layer: Layer) -> Child:
-    """Puts the variables of `layer` under `name`, which must be new to the calling layer."""
+    """Returns `layer` with its variables under `name`. To share weights, call the result again.
+
+    Args:
+        name: the next part of the variables' paths. It must be new to the calling layer.
+        layer: a layer or a plain function.
+    """
     return Child(current_frame().scope.claim(name), layer)
 
 

@@ -1,29 +1,50 @@
-"""A parameter of which each device holds a part, and which is made whole only while in use."""
+"""Parameters as a training step holds them: sharded over devices, or stacked over layers."""
 
-import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+from jax.typing import DTypeLike
 
 from ginrail.core.frame import Arrays
 
+_STATIC = {"static": True}
 
-@functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["part"], meta_fields=["axis", "axis_name"]
-)
+
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Shard:
+    """This device's part. The axis counts from the end, so that stacking leaves it right."""
+
     part: jax.Array
-    axis: int
-    axis_name: str
+    axis: int = field(metadata=_STATIC)
+    axis_name: tuple[str, ...] = field(metadata=_STATIC)
 
 
-def whole(value: Any) -> jax.Array:
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class OfStack:
+    """The parameter at `paths[index]`, among equal ones that lie in one array or shard."""
+
+    stacked: Any
+    paths: tuple[str, ...] = field(metadata=_STATIC)
+    index: int = field(metadata=_STATIC)
+
+
+def unstacked(value: Any) -> Any:
+    if isinstance(value, OfStack):
+        return jax.tree.map(lambda x: x[value.index], value.stacked)
+    return value
+
+
+def whole(value: Any, dtype: DTypeLike | None = None) -> jax.Array:
     """The gradient of the gather sums over devices and leaves each with its own part."""
+    value = unstacked(value)
+    if dtype is not None:
+        value = jax.tree.map(lambda x: x.astype(dtype), value)
     if isinstance(value, Shard):
-        return jax.lax.all_gather(value.part, value.axis_name, axis=value.axis, tiled=True)
+        axis = value.axis % value.part.ndim
+        return jax.lax.all_gather(value.part, value.axis_name, axis=axis, tiled=True)
     return value
 
 
@@ -31,10 +52,6 @@ def all_whole(params: Arrays) -> Arrays:
     return {path: whole(value) for path, value in params.items()}
 
 
-def regathering(loss: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes the backward pass gather each weight again. Kept, they'd add up to the whole model."""
-
-    def is_kept(primitive: Any, *_: Any, **__: Any) -> bool:
-        return primitive.name not in ("all_gather", "convert_element_type", "transpose", "reshape")
-
-    return jax.checkpoint(loss, policy=is_kept)
+def all_but_weights(primitive: Any, *_: Any, **__: Any) -> bool:
+    """What to keep for the backward pass. Gathered weights would add up to the whole model."""
+    return primitive.name not in ("all_gather", "convert_element_type", "transpose", "reshape")

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from ginrail.core.frame import Arrays, Frame, Mode, Seed, entered
-from ginrail.core.mapping import per_example
 from ginrail.core.naming import Layer
+from ginrail.core.transforms.mapping import per_example
 from ginrail.errors import UsageError
 
 _BATCH_AXES = "#batch_axes"
@@ -18,7 +18,14 @@ _BATCH_AXES = "#batch_axes"
 @jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True)
 class Variables:
-    """Flat dicts keyed by path, such as 'blocks/0/attention/query'. Constants are static."""
+    """A model's arrays, in flat dicts keyed by path, such as `'blocks/0/attention/query'`. It is a
+    pytree.
+
+    Args:
+        params: the trainable arrays.
+        state: arrays that layers or schedules update, such as running means and dropout rates.
+        constants: Python values that were fixed at init. They are static under `jax.jit`.
+    """
 
     params: Arrays
     state: Arrays = field(default_factory=dict)
@@ -37,7 +44,12 @@ class Variables:
 
 @dataclass(frozen=True)
 class Transformed:
-    """The pure functions of a layer."""
+    """The pure functions of a layer, as `transform` returns them.
+
+    Args:
+        layer: the layer or plain function.
+        dtype: the type of its matrix products.
+    """
 
     layer: Layer
     dtype: DTypeLike
@@ -56,9 +68,14 @@ class Transformed:
     ) -> tuple[Any, Variables]:
         """The layer's first output, and its variables.
 
-        In 'decode' mode these include caches for `capacity` tokens. `batch_axes` says that the
-        layer is written for one example, and that these inputs have so many more leading axes.
-        `apply` then maps it over whatever leading axes its own inputs have.
+        Args:
+            key: decides the initial weights.
+            inputs: an example batch.
+            mode: `'train'`, `'eval'`, or `'decode'`, which also creates the decoding caches.
+            capacity: how many tokens those caches hold.
+            batch_axes: for a layer that is written for one example, how many leading axes these
+                inputs have beyond an example's. `apply` then maps it over whatever leading axes its
+                own inputs have.
         """
         initial_state: Arrays = {}
         frame = Frame({}, {}, {}, Seed(key), _checked(mode), self.dtype, capacity)
@@ -77,12 +94,17 @@ class Transformed:
         *inputs: Any,
         mode: Mode = "eval",
         first_example: ArrayLike = 0,
-        axis_name: str | None = None,
+        axis_name: str | tuple[str, ...] | None = None,
     ) -> tuple[Any, Variables]:
-        """Returns the output and the variables with their new state.
+        """Returns the output, and the variables with their new state.
 
-        `first_example` is the index of the inputs' first row in the global batch, and
-        `axis_name` the mapped axis over which that batch is divided.
+        Args:
+            variables: from `init`, or from training.
+            key: for dropout and other noise. None will do if the layer draws none.
+            inputs: a batch.
+            mode: `'train'`, `'eval'` or `'decode'`.
+            first_example: the index of the inputs' first row in the global batch.
+            axis_name: the mapped axis over which that batch is divided.
         """
         frame = Frame(
             variables.params,
@@ -100,7 +122,12 @@ class Transformed:
 
 
 def transform(layer: Layer, dtype: DTypeLike = jnp.float32) -> Transformed:
-    """Makes pure functions of a layer or a plain function, which multiplies in `dtype`."""
+    """Makes the pure functions `init` and `apply` of a layer.
+
+    Args:
+        layer: a layer or a plain function.
+        dtype: the type of its matrix products, which layers read with `compute_dtype`.
+    """
     return Transformed(layer, dtype)
 
 

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from ginrail.core.frame import Frame, current_frame
 from ginrail.core.keys import key_for
@@ -15,14 +16,23 @@ Initializer = Callable[[jax.Array, tuple[int, ...]], jax.Array]
 T = TypeVar("T")
 
 
-def param(name: str, shape: Sequence[int], init: Initializer) -> jax.Array:
-    """A trainable array, created by `init(key, shape)`."""
+def param(
+    name: str, shape: Sequence[int], init: Initializer, dtype: DTypeLike | None = None
+) -> jax.Array:
+    """A trainable array of the calling layer.
+
+    Args:
+        name: its name within that layer.
+        shape: its shape.
+        init: `(key, shape) -> array`, which creates it.
+        dtype: a type to cast it to, before its shards are gathered. It is still stored as created.
+    """
     frame = current_frame()
     path, shape = frame.scope.claim(name), tuple(shape)
     if path not in frame.params:
         _require_init(frame, "parameter", path, frame.params)
         frame.params[path] = jnp.asarray(init(key_for(frame, path), shape))
-    value = whole(frame.params[path])
+    value = whole(frame.params[path], dtype)
     if value.shape != shape:
         raise UsageError(
             f"Parameter '{path}' has shape {list(value.shape)}, but the layer needs {list(shape)}. "
@@ -32,7 +42,13 @@ def param(name: str, shape: Sequence[int], init: Initializer) -> jax.Array:
 
 
 def state(name: str, init: Callable[[], Any]) -> jax.Array:
-    """An array that the layer itself updates with `set_state`, created by `init()`."""
+    """An array that the layer itself updates with `set_state`. The Trainer averages it over
+    devices.
+
+    Args:
+        name: its name within the calling layer.
+        init: takes no arguments, and returns the first value.
+    """
     frame = current_frame()
     path = frame.scope.claim(name)
     if path not in frame.state:
@@ -42,7 +58,12 @@ def state(name: str, init: Callable[[], Any]) -> jax.Array:
 
 
 def set_state(name: str, value: Any) -> None:
-    """Replaces state that the layer has asked for, keeping its shape and type."""
+    """Replaces state that the layer has asked for, keeping its shape and type.
+
+    Args:
+        name: as it was given to `state`.
+        value: the new array.
+    """
     frame = current_frame()
     path = frame.scope.path_of(name)
     frame.require_own_trace(f"set the state '{path}'")
@@ -58,7 +79,12 @@ def set_state(name: str, value: Any) -> None:
 
 
 def constant(name: str, value: Any) -> Any:
-    """The `value` first given at init: None, a number, a string or a tuple of such."""
+    """A Python value that is fixed at init, and stored with the variables.
+
+    Args:
+        name: its name within the calling layer.
+        value: None, a number, a string or a tuple of such. After init it is ignored.
+    """
     frame = current_frame()
     path = frame.scope.claim(name)
     if path not in frame.constants:
@@ -68,7 +94,12 @@ def constant(name: str, value: Any) -> Any:
 
 
 def control(name: str, default: float) -> jax.Array:
-    """A scalar in the state that the layer only reads, and that a schedule can set."""
+    """A scalar in the state that the layer only reads, and that a schedule can set.
+
+    Args:
+        name: its name within the calling layer. A schedule's entry of that name sets it.
+        default: its value where no schedule does.
+    """
     value = state(name, lambda: jnp.float32(default))
     frame = current_frame()
     if frame.initial_state is not None:
@@ -81,6 +112,9 @@ def remember(compute: Callable[[], T]) -> T:
     """The result of `compute()`, which a reversible backward pass reuses and doesn't recompute.
 
     For discrete choices, which rounding in the reconstructed input could flip.
+
+    Args:
+        compute: takes no arguments, and returns arrays.
     """
     frame = current_frame()
     path = frame.next_use("remembered")

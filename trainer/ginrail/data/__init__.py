@@ -1,27 +1,51 @@
 """Data sets, and their way into numpy batches."""
 
-from ginrail.data.images import Images
-from ginrail.data.indexed import Arrays
-from ginrail.data.mixture import Mixture
-from ginrail.data.pipelines import Pipeline
-from ginrail.data.sentences import LabelledText, ParallelText
-from ginrail.data.stream import dataset_to_stream
-from ginrail.data.synthetic import Copy, Duplication
-from ginrail.data.text import Text
-from ginrail.data.tokenizers import Bytes, Characters, SentencePiece
+from ginrail.data.datasets.arrays import Arrays
+from ginrail.data.datasets.chat import Chat
+from ginrail.data.datasets.images import Images
+from ginrail.data.datasets.mixture import Mixture
+from ginrail.data.datasets.pipelines import Pipeline
+from ginrail.data.datasets.sentences import LabelledText, ParallelText
+from ginrail.data.datasets.synthetic import Copy, Duplication, Recall
+from ginrail.data.datasets.text import Text
+from ginrail.data.interface import Data, DataSpec
+from ginrail.data.loading.batches import Batch
+from ginrail.data.loading.sources import HostShard, Source, Splits
+from ginrail.data.loading.stream import dataset_to_stream
+from ginrail.data.tokenizers import (
+    ByteLevelBPE,
+    Bytes,
+    Characters,
+    PretrainedTokenizer,
+    SentencePiece,
+    Tokenizer,
+    Vocabulary,
+)
 
 __all__ = [
     "Arrays",
+    "Batch",
+    "ByteLevelBPE",
     "Bytes",
     "Characters",
+    "Chat",
     "Copy",
+    "Data",
+    "DataSpec",
     "Duplication",
+    "HostShard",
     "Images",
     "LabelledText",
     "Mixture",
     "ParallelText",
     "Pipeline",
+    "PretrainedTokenizer",
+    "Recall",
     "SentencePiece",
+    "Source",
+    "Splits",
     "Text",
+    "Tokenizer",
+    "Vocabulary",
     "dataset_to_stream",
 ]

@@ -7,14 +7,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from ginrail.decoding.decoder import Decoder, rows_of
+from ginrail.decoding.cached import rows_of
+from ginrail.decoding.decoder import Decoder
 from ginrail.errors import UsageError
 from ginrail.ranges import Count, NonNegative, check_fields
 
 
 @dataclass(frozen=True)
 class Beams:
-    """The winner has the highest log-probability over its length to the `length_penalty`."""
+    """The settings of `beam_search`.
+
+    Args:
+        width: how many continuations are kept.
+        length_penalty: the winner has the highest log-probability over its length to this power.
+        stop_tokens: tokens that end a continuation.
+    """
 
     width: Count = 4
     length_penalty: NonNegative = 1.0
@@ -31,31 +38,38 @@ def beam_search(
     beams: Beams,
     source: Sequence[Any] = (),
 ) -> list[list[int]]:
-    """The best continuation found for each prompt, without its stop token."""
+    """The best continuation found for each prompt, without its stop token.
+
+    Args:
+        decoder, prompts, max_tokens, source: as in `generate`.
+        beams: the search's settings.
+    """
     if not all(0 < len(prompt) <= decoder.capacity + 1 - max_tokens for prompt in prompts):
         raise UsageError(
             f"Each prompt needs a token, and with {max_tokens} more must fit in the decoder's "
             f"{decoder.capacity}. Lower max_tokens, or raise the capacity."
         )
-    searches = [_Search(prompt, max_tokens, beams) for prompt in prompts]
+    searches = [_Search(max_tokens, beams) for _ in prompts]
     first_rows = beams.width * np.arange(len(prompts))
-    cache = rows_of(
-        decoder.start(len(prompts), *source), np.repeat(range(len(prompts)), beams.width)
+    logits, cache = rows_of(
+        decoder.prefill(prompts, *source), np.repeat(range(len(prompts)), beams.width)
     )
-    while not all(search.is_done for search in searches):
-        logits, cache = decoder.step(cache, np.concatenate([search.tokens for search in searches]))
+    while True:
         log_probs = np.asarray(jax.nn.log_softmax(logits)).reshape(len(prompts), beams.width, -1)
         parents = np.stack([s.advance(x) for s, x in zip(searches, log_probs, strict=True)])
+        if all(search.is_done for search in searches):
+            break
         cache = cache._replace(state=rows_of(cache.state, (first_rows[:, None] + parents).ravel()))
+        logits, cache = decoder.step(cache, np.concatenate([search.tokens for search in searches]))
     return [max(search.finished, default=(0, []))[1] for search in searches]
 
 
 class _Search:
     """The beams of one prompt."""
 
-    def __init__(self, prompt: Sequence[int], max_tokens: int, beams: Beams) -> None:
-        self._unread, self._max_tokens, self._beams = list(prompt[1:]), max_tokens, beams
-        self.tokens = np.full(beams.width, prompt[0], np.int32)
+    def __init__(self, max_tokens: int, beams: Beams) -> None:
+        self._max_tokens, self._beams = max_tokens, beams
+        self.tokens = np.zeros(beams.width, np.int32)
         self._texts = np.zeros((beams.width, 0), np.int32)
         self._scores = np.where(np.arange(beams.width) == 0, 0.0, -np.inf)
         self.finished: list[tuple[float, list[int]]] = []
@@ -64,8 +78,7 @@ class _Search:
     def advance(self, log_probs: np.ndarray) -> np.ndarray:
         """Takes [beams, vocabulary], and returns the beam that each new one goes on from."""
         width, vocabulary = log_probs.shape
-        if self._unread or self.is_done:
-            self.tokens[:] = self._unread.pop(0) if self._unread else 0
+        if self.is_done:
             return np.arange(width)
         scores, length = self._scores[:, None] + log_probs, self._texts.shape[1] + 1
         divisor = length**self._beams.length_penalty

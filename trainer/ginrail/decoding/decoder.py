@@ -1,65 +1,81 @@
-"""A model, run one token at a time."""
+"""A model that reads a prompt, and then one token at a time."""
 
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from ginrail.core import Transformed, Variables, transform
-from ginrail.core.frame import Arrays
-
-
-class Cache(NamedTuple):
-    """Every array in it but a scalar has the batch as its first axis."""
-
-    state: Arrays
-    context: tuple[Any, ...]
+from ginrail.core import Transformed, Variables
+from ginrail.decoding.cached import Cache, Cached
+from ginrail.decoding.full_passes import FullPasses
+from ginrail.decoding.probing import Probe, is_shipped
+from ginrail.errors import UsageError
 
 
 class Decoder:
-    """Feeds a model up to `capacity` tokens. Its cache is the state that decoding adds.
+    """Feeds a language model a token at a time. Its cache is the state that decoding adds.
 
-    A model that reads a source has `encode(*source) -> context` and `decode(tokens, context)`.
+    If that doesn't give the logits of a full pass, each token takes a full pass instead. A model
+    that reads a source has `encode(*source) -> context` and `decode(tokens, context)`.
+
+    Args:
+        model: as `transform` returns it.
+        variables: its trained variables.
+        capacity: the most tokens in a sequence, with its prompt.
     """
 
     def __init__(self, model: Transformed, variables: Variables, capacity: int) -> None:
         self.capacity = capacity
-        layer: Any = model.layer
-        self._encoder = transform(layer.encode, model.dtype) if hasattr(layer, "encode") else None
-        self._model = transform(layer.decode, model.dtype) if self._encoder else model
-        self._variables = variables
-        self._start = jax.jit(self._first_cache, static_argnums=1)
-        self._step = jax.jit(self._advance, donate_argnums=1)
+        self._model, self._variables = model, variables
+        # Known at the first use, which brings an example of the source.
+        self._chosen: Cached | FullPasses | None = None
+        self._max_len: int | None = None
 
     def start(self, batch_size: int, *source: Any) -> Cache:
         """The cache before any token."""
-        return self._start(self._variables, batch_size, *source)
+        return self._method(source).start(batch_size, *source)._replace(length=0)
+
+    def prefill(self, prompts: Sequence[Sequence[int]], *source: Any) -> tuple[jax.Array, Cache]:
+        """The logits [batch, vocabulary] after prompts of any lengths, and their cache."""
+        lengths = [len(prompt) for prompt in prompts]
+        if not 0 < min(lengths) <= max(lengths) <= self.capacity:
+            raise UsageError(
+                f"A prompt needs from 1 to {self.capacity:,} tokens. Cut it, or raise the capacity."
+            )
+        method = self._method(source)
+        self._require_positions(max(lengths))
+        logits, cache = method.prefill(prompts, *source)
+        return logits, cache._replace(length=max(lengths))
 
     def step(self, cache: Cache, tokens: ArrayLike) -> tuple[jax.Array, Cache]:
         """Tokens [batch] -> next-token logits [batch, vocabulary]. Uses up the old cache."""
-        return self._step(self._variables, cache, tokens)
+        method, length = self._method(()), (0 if cache.length is None else cache.length) + 1
+        if not isinstance(length, jax.core.Tracer):
+            self._require_positions(length := int(length))
+        logits, cache = method.step(cache._replace(length=None), tokens)
+        return logits, cache._replace(length=length)
 
-    def _first_cache(self, variables: Variables, batch_size: int, *source: Any) -> Cache:
-        context = (self._encoder.apply(variables, None, *source)[0],) if self._encoder else ()
-        tokens = jnp.zeros((batch_size, 1), jnp.int32)
-        key = jax.random.key(0)
-        fresh = self._model.init(key, tokens, *context, mode="decode", capacity=self.capacity)
-        return Cache({k: x for k, x in fresh.state.items() if k not in variables.state}, context)
+    def _method(self, source: Sequence[Any]) -> Cached | FullPasses:
+        if self._chosen is None:
+            probe = Probe(self._model, self._variables, source)
+            self._max_len = probe.max_len(self.capacity)
+            room = room_in(self)
+            self._chosen = (
+                Cached(self._model, self._variables, room)
+                if is_shipped(self._model.layer) or probe.cache_is_exact(room)
+                else FullPasses(self._model, self._variables, room, probe.padding(room))
+            )
+        return self._chosen
 
-    def _advance(
-        self, variables: Variables, cache: Cache, tokens: jax.Array
-    ) -> tuple[jax.Array, Cache]:
-        variables = replace(variables, state=variables.state | cache.state)
-        logits, new = self._model.apply(
-            variables, None, tokens[:, None], *cache.context, mode="decode"
-        )
-        state = {path: new.state[path] for path in cache.state}
-        return logits[:, 0].astype(jnp.float32), cache._replace(state=state)
+    def _require_positions(self, length: int) -> None:
+        if self._max_len is not None and length > self._max_len:
+            raise UsageError(
+                f"Decoding needs {length:,} positions, but the model has learnt only max_len = "
+                f"{self._max_len:,}. Decode fewer tokens, or lower the decoder's capacity to that."
+            )
 
 
-@jax.jit
-def rows_of(tree: Any, rows: ArrayLike) -> Any:
-    """A cache, or a part of one, with these rows of its batch."""
-    return jax.tree.map(lambda x: x[rows] if x.ndim else x, tree)
+def room_in(decoder: Decoder) -> int:
+    """How many tokens a row can have, once the decoder has been used."""
+    return min(decoder.capacity, decoder._max_len or decoder.capacity)

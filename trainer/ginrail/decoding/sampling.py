@@ -6,14 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from ginrail.decoding.decoder import Decoder
+from ginrail.decoding.decoder import Decoder, room_in
 from ginrail.errors import UsageError
 from ginrail.ranges import Count, Fraction, Natural, NonNegative, check_fields
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """How to pick a token. Temperature 0 takes the likeliest. Prompt i uses the seed `seed + i`."""
+    """How to pick each token.
+
+    Args:
+        temperature: divides the logits. 0 takes the likeliest token.
+        top_k: keeps only so many of the likeliest tokens.
+        top_p: keeps, of those, the fewest that have this share of the probability.
+        seed: prompt i uses the seed `seed + i`.
+        stop_tokens: tokens that end a continuation.
+    """
 
     temperature: NonNegative = 1.0
     top_k: Count | None = None
@@ -42,23 +50,31 @@ def stream(
 ) -> Iterator[tuple[int, int]]:
     """Yields (the prompt's index, a new token) as they are drawn. A stop token isn't yielded.
 
-    Past the decoder's capacity, it starts again from the latter half of what it has seen.
+    Of a prompt it reads the end that fits. Past the decoder's capacity, it starts again from
+    the latter half of what it has seen.
+
+    Args:
+        decoder, prompts, max_tokens, sampler, source: as in `generate`.
     """
     if not all(len(prompt) for prompt in prompts):
-        raise UsageError("A prompt is empty. Give each at least one token to go on from.")
+        raise UsageError("A prompt is empty. Give each at least one token.")
     texts = [list(prompt) for prompt in prompts]
     rngs = [np.random.default_rng(sampler.seed + row) for row in range(len(texts))]
     unfinished = set(range(len(texts)) if max_tokens > 0 else ())
-    # No row is padded: each reads its prompt, then its own draws, from position 0 in step.
-    cache, first, position = decoder.start(len(texts), *source), 0, 0
+    firsts, cache = [max(0, len(text) - decoder.capacity) for text in texts], None
     while unfinished:
-        if position - first == decoder.capacity:
-            first = position = position - decoder.capacity // 2
-            cache = decoder.start(len(texts), *source)
-        tokens = np.array([text[min(position, len(text) - 1)] for text in texts], np.int32)
-        logits, cache = decoder.step(cache, tokens)
-        position += 1
-        for row in sorted(row for row in unfinished if len(texts[row]) == position):
+        for row in unfinished:
+            if len(texts[row]) - firsts[row] > decoder.capacity:
+                firsts[row], cache = len(texts[row]) - 1 - decoder.capacity // 2, None
+        # A row that has ended is fed too, and may be the one that has no more room.
+        if cache is None or cache.length == room_in(decoder):
+            seen = [
+                text[firsts[row] if row in unfinished else -1 :] for row, text in enumerate(texts)
+            ]
+            logits, cache = decoder.prefill(seen, *source)
+        else:
+            logits, cache = decoder.step(cache, np.array([text[-1] for text in texts], np.int32))
+        for row in sorted(unfinished):
             token = sampler.pick(np.asarray(logits)[row], rngs[row])
             texts[row].append(token)
             if token not in sampler.stop_tokens:
@@ -74,7 +90,15 @@ def generate(
     sampler: Sampler,
     source: Sequence[Any] = (),
 ) -> list[list[int]]:
-    """The continuation of each prompt."""
+    """The sampled continuation of each prompt, without its stop token.
+
+    Args:
+        decoder: a `Decoder` of the model.
+        prompts: lists of tokens, of any lengths from 1.
+        max_tokens: the most to add to each.
+        sampler: how to pick them.
+        source: for a model that reads one, its arrays, with a row for each prompt.
+    """
     continuations: list[list[int]] = [[] for _ in prompts]
     for row, token in stream(decoder, prompts, max_tokens, sampler, source):
         continuations[row].append(token)

@@ -1,6 +1,7 @@
-"""Writing an export, whose forward pass runs with JAX alone."""
+"""Writing an export: one whose forward pass runs with JAX alone, or one for transformers."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,48 +9,86 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ginrail import hub
 from ginrail.core import Variables, transform
 from ginrail.core.frame import Arrays
+from ginrail.data.interface import spec_of
+from ginrail.data.tokenizers import huggingface_files, special_tokens_of
 from ginrail.errors import UsageError
+from ginrail.huggingface.exporting import adapter_files, model_files
 from ginrail.paths import write_whole
-from ginrail.training import Trainer, exported
-from ginrail.training.record import described
-from ginrail.training.run_folder import RunFolder
-from ginrail.training.state import TrainState
-from ginrail.training.trainer import record_of
+from ginrail.runs import exported
+from ginrail.runs.folder import BASE_MODEL, EXPORT, RunFolder, vocabulary_of
+from ginrail.runs.record import described
+from ginrail.runs.state import TrainState
+from ginrail.runs.stored import StoredRun
+from ginrail.training.options import Options
 from ginrail.user_code import explained
 
 FORWARD = "forward.jax"
+# It is there until all the files are, so that a second try may replace those of the first.
+UNFINISHED = ".unfinished_export"
 
 
 def write_export(
     folder: RunFolder,
-    trainer: Trainer,
-    variables: Variables,
+    options: Options,
+    run: StoredRun,
     example: Sequence[np.ndarray],
     config: str,
 ) -> None:
-    is_unfinished = (folder.path / exported.WEIGHTS).exists() and not folder.is_export
-    if (
-        folder.path.exists()
-        and not is_unfinished
-        and (not folder.path.is_dir() or any(folder.path.iterdir()))
-    ):
-        raise UsageError(f"{folder.path} isn't empty. Export to a new folder, or remove that one.")
+    variables = run.variables()
+    if options.frozen_precision != "float32":  # Plain NumPy has no bfloat16 to read them in.
+        variables = replace(variables, params=jax.tree.map(jnp.float32, variables.params))
+    names = {exported.WEIGHTS, FORWARD, folder.config.name, "tokenizer", BASE_MODEL, EXPORT}
+    _require_empty(folder, but=names if (folder.path / UNFINISHED).exists() else ())
     with explained("The model can't be exported"):
-        forward = _forward(trainer, variables, example)
-    record = replace(record_of(trainer), inputs=described(example))
+        forward = _forward(options, variables, example)
+    record = replace(run.record, inputs=described(example))
     with folder.writing():
         folder.path.mkdir(parents=True, exist_ok=True)
+        (folder.path / UNFINISHED).write_bytes(b"")
         exported.write_weights(folder, variables)
         write_whole(folder.path / FORWARD, forward)
-        folder.write_config(config, RunFolder(trainer.output_dir).kept())
+        folder.write_config(config, run.artifacts)
+        folder.note_base_model(options.base_model)
         exported.write_record(folder, record, variables)
+        (folder.path / UNFINISHED).unlink()
 
 
-def _forward(trainer: Trainer, variables: Variables, example: Sequence[np.ndarray]) -> bytes:
+def write_for_transformers(
+    folder: RunFolder, options: Options, run: StoredRun, context: int, adapter_only: bool
+) -> None:
+    _require_empty(folder)
+    spec, base = spec_of(options.data), options.base_model
+    if spec.task != "language modelling" or spec.tokenizer is None:
+        raise UsageError("--format=hf takes language models. Export this run without it.")
+    files = huggingface_files(spec.tokenizer, run.artifacts, with_chat_template=spec.is_chat)
+    if adapter_only:
+        is_elsewhere = base is not None and hub.absolute(str(options.init_from)) != base.requested
+        has_more = bool(options.init_skip or (options.lora and options.lora.also_train))
+        weights = adapter_files(options.model, run.variables(), base, is_elsewhere or has_more)
+    else:
+        special = special_tokens_of(
+            vocabulary_of(spec.tokenizer, run.artifacts, options.output_dir)
+        )
+        weights = model_files(options.model, run.variables(), special, context, base)
+    with folder.writing():
+        for name, content in itertools.chain([next(weights)], files.items(), weights):
+            folder.path.mkdir(parents=True, exist_ok=True)
+            write_whole(folder.path / name, content)
+
+
+def _require_empty(folder: RunFolder, but: Collection[str] = ()) -> None:
+    own = {UNFINISHED, *but, *(f".{name}.draft" for name in but)} if but else set()
+    path = folder.path
+    if path.exists() and (not path.is_dir() or any(x.name not in own for x in path.iterdir())):
+        raise UsageError(f"{path} isn't empty. Export to a new folder, or remove that one.")
+
+
+def _forward(options: Options, variables: Variables, example: Sequence[np.ndarray]) -> bytes:
     """(the weights by name, *inputs) -> the output, for a batch of any size."""
-    model, state = transform(trainer.model, trainer.precision), TrainState(variables)
+    model, state = transform(options.model, options.precision), TrainState(variables)
 
     def forward(weights: Arrays, *inputs: jax.Array) -> Any:
         def one(item: Any) -> Any:

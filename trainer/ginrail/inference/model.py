@@ -4,74 +4,129 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal
 
-import gin
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from ginrail.config.loading import trainer_in
+from ginrail.config.runs import config_of
 from ginrail.core import Variables, transform
-from ginrail.data import Images, LabelledText, ParallelText, image_files, labels
-from ginrail.data.images import scaled
-from ginrail.data.mixture import leading
-from ginrail.data.padded import pad
-from ginrail.data.text_files import tidied
-from ginrail.data.tokenizers import END, Vocabulary
-from ginrail.decoding import Beams, Decoder, Sampler, beam_search, stream
+from ginrail.core.capabilities import ImageGenerator
+from ginrail.data.datasets import labels
+from ginrail.data.datasets.images import scaled
+from ginrail.data.formats import image_files
+from ginrail.data.formats.text_files import tidied
+from ginrail.data.interface import spec_of
+from ginrail.data.tokenizers import Vocabulary
+from ginrail.decoding import Decoder, Sampler
 from ginrail.errors import UsageError
-from ginrail.inference.export import write_export
+from ginrail.generation.language import LanguageModel, Prompt
+from ginrail.generation.sentences import equal_batches, padded_batches, translate
+from ginrail.huggingface.importing import context_of, differences
+from ginrail.inference.activations import activations_of
+from ginrail.inference.export import write_export, write_for_transformers
+from ginrail.parallel import hosts
+from ginrail.parallel.layouts import OnMesh, Replicated
+from ginrail.parallel.mesh import MeshShape
 from ginrail.paths import as_path
+from ginrail.patterns import as_list
+from ginrail.ranges import checked
+from ginrail.runs.folder import RunFolder, vocabulary_of
+from ginrail.runs.state import TrainState
+from ginrail.runs.stored import Checkpoint, StoredRun
 from ginrail.training import Trainer
-from ginrail.training.outline import Outline
-from ginrail.training.recipe import Checkpoint
-from ginrail.training.run_folder import RunFolder
-from ginrail.training.starting import config_text
-from ginrail.training.trainer import record_of
+from ginrail.training.bindings import Bindings
+from ginrail.training.compiled import products_in
+from ginrail.training.options import Options
+from ginrail.training.startup.model_summary import ModelSummary
+from ginrail.training.startup.pretrained import open_run
+from ginrail.training.trainer import bindings_of, config_of_trainer, snapshot_of
 
-_BATCH = 32
+_KINDS = {
+    "language modelling": "language model",
+    "translation": "translator",
+    "text classification": "text classifier",
+    "image classification": "image classifier",
+}
 
 
 def load(
     path: str | os.PathLike[str], checkpoint: Checkpoint = "latest", bindings: Sequence[str] = ()
 ) -> "TrainedModel":
-    """Opens a run folder or an export, at 'latest', 'best' or a step. It imports the code that the
-    config names. `bindings` may change what leaves the weights as they are, such as n_hashes."""
-    with _gin_config(""):
-        trainer = trainer_in(path, bindings)
-        trainer.restore(checkpoint)
-        return TrainedModel(trainer)
+    """Opens a trained model. It imports the code that the config names.
+
+    Args:
+        path: a run folder, an export or `hf:NAME`.
+        checkpoint: `'latest'`, `'best'` or a step.
+        bindings: gin bindings that leave the weights as they are, such as
+            `'LSHAttention.n_hashes=8'`.
+    """
+    with Bindings.current().restored():
+        options = config_of(path, bindings).options(output_dir=os.fspath(path))
+        devices = jax.local_devices()
+        layout = (
+            OnMesh(devices, MeshShape(1, len(devices), 1), True)
+            if options.sharded
+            else Replicated(devices[:1])
+        )
+        run = open_run(options, layout, checkpoint)
+        model, loaded = TrainedModel.__new__(TrainedModel), Bindings.current()
+        model._open(options, run, loaded, loaded.config_file({}))
+        return model
 
 
 class TrainedModel:
-    """What `load` returns. `kind` says which of the methods apply, besides `predict`."""
+    """A model with its weights and tokenizer, as `load` returns it.
+
+    `predict`, `activations` and `export` always apply, and `kind` says which of the other methods
+    do.
+
+    Args:
+        trainer: a Trainer whose current weights it copies.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._data = trainer, leading(trainer.data)
-        self._config, self._kept = config_text(), RunFolder(trainer.output_dir).kept()
-        self._model = transform(trainer.model, trainer.precision)
+        run = snapshot_of(trainer)
+        # A copy, since further training uses up the Trainer's arrays.
+        is_sharded = trainer.sharded and hosts.is_alone()
+        own = (
+            jax.tree.map(jnp.copy, run.state)
+            if is_sharded
+            else jax.device_put(jax.device_get(run.state))
+        )
+        self._open(
+            trainer, replace(run, state=own), bindings_of(trainer), config_of_trainer(trainer)
+        )
+
+    def _open(self, options: Options, run: StoredRun, bindings: Bindings, config: str) -> None:
+        self._options, self._spec = options, spec_of(options.data)
+        self._bindings, self._config = bindings, config
+        self._model = transform(options.model, options.precision)
         self._apply = jax.jit(self._model.apply)
-        self.step: int = trainer.step
-        self.variables: Variables = jax.device_put(jax.device_get(trainer.variables))
-        Outline.of(trainer, self._example()).require_weights(self.variables)
+        self._activations = jax.jit(
+            functools.partial(activations_of, self._model), static_argnums=0
+        )
+        self.step: int = run.record.step
+        self.variables: Variables = run.variables(averaged=options.ema_decay is not None)
+        self._run = replace(run, state=TrainState(self.variables))
+        with self._configured():
+            ModelSummary.of(options, self._example()).require_weights(self.variables)
 
     @property
     def kind(self) -> str:
         """'language model', 'translator', 'text classifier', 'image classifier', 'image generator'
         or 'other'."""
-        if hasattr(self._data, "tokenizer") and hasattr(self._data, "seq_len"):
-            return "language model"
-        if isinstance(self._data, ParallelText):
-            return "translator"
-        if hasattr(self._trainer.model, "sample"):
+        is_text = self._spec.task in ("language modelling", "translation")
+        if isinstance(self._options.model, ImageGenerator) and not is_text:
             return "image generator"
-        if isinstance(self._data, LabelledText):
-            return "text classifier"
-        return "image classifier" if isinstance(self._data, Images) else "other"
+        return _KINDS.get(self._spec.task, "other")
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
-        return self._trainer.vocabulary
+        """What turns text into the run's tokens and back."""
+        return vocabulary_of(self._spec.tokenizer, self._run.artifacts, self._options.output_dir)
 
     def predict(self, *inputs: Any) -> Any:
         """The model's output for a batch, in evaluation mode."""
@@ -79,85 +134,135 @@ class TrainedModel:
             output, _ = self._apply(self.variables, jax.random.key(0), *map(np.asarray, inputs))
         return jax.device_get(output)
 
-    def stream(
-        self, prompt: str = "", max_tokens: int = 256, sampler: Sampler | None = None
-    ) -> Iterator[str]:
-        """A continuation as it is drawn. An empty prompt stands for the start of a line."""
-        self._require("language model")
-        tokens = self.vocabulary.encode(prompt or "\n")
-        drawn = stream(self._decoder, [tokens], max_tokens, sampler or Sampler())
+    def activations(self, layers: str | Sequence[str], *inputs: Any) -> dict[str, Any]:
+        """The outputs for a batch, by path, of the outermost layers that each pattern covers."""
+        if not inputs:
+            raise UsageError("Give the patterns and then a batch, as in activations('head', x).")
         with self._configured():
-            yield from self.vocabulary.decode(token for _, token in drawn)
+            patterns = tuple(as_list(layers))
+            found = self._activations(patterns, self.variables, *map(np.asarray, inputs))
+        return jax.device_get(found)
+
+    def stream(
+        self, prompt: Prompt = "", max_tokens: int = 256, sampler: Sampler | None = None
+    ) -> Iterator[str]:
+        """A continuation as it is drawn. An empty prompt stands for the start of a line.
+
+        A list of messages, each with a 'role' and a 'content', gives the assistant's reply.
+        """
+        with self._configured():
+            yield from self._language.stream(prompt, max_tokens, sampler or Sampler())
 
     def generate(
-        self, prompt: str = "", max_tokens: int = 256, sampler: Sampler | None = None
+        self, prompt: Prompt = "", max_tokens: int = 256, sampler: Sampler | None = None
     ) -> str:
+        """The whole of what `stream` yields."""
         return "".join(self.stream(prompt, max_tokens, sampler))
 
+    def log_probs(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """For each text, the natural log of the probability of each of its tokens but the first."""
+        if isinstance(texts, str):
+            raise UsageError("Give a list of texts, even for one.")
+        with self._configured():
+            return [self._language.log_probs(text) for text in texts]
+
     def translate(self, texts: Sequence[str], beams: int = 4) -> list[str]:
+        """The translation of each text, by a search with so many `beams`."""
         self._require("translator")
-        search, translations = Beams(beams, stop_tokens=[END]), list[tuple[int, str]]()
-        for rows, sources in self._padded(texts):
-            # The same limit for a sentence, whatever it is batched with.
-            limit = min(self._data.max_len, 2 * sources.shape[1])
-            with self._configured():
-                found = beam_search(self._decoder, [[END]] * len(sources), limit, search, [sources])
-            texts_found = ("".join(self.vocabulary.decode(tokens)).strip() for tokens in found)
-            translations += zip(rows, texts_found, strict=False)
-        return [text if texts[row].strip() else "" for row, text in sorted(translations)]
+        with self._configured():
+            found = translate(self._decoder, self._encoded(texts), beams)
+        return [
+            "".join(self.vocabulary.decode(tokens)).strip() if text.strip() else ""
+            for text, tokens in zip(texts, found, strict=True)
+        ]
 
     def classify(self, items: Sequence[Any]) -> list[str | int]:
         """The classes of texts, or of pictures as files or arrays. By name if they have one."""
         self._require("classifier")
-        batches = self._pictures(items) if isinstance(self._data, Images) else self._padded(items)
+        batches = (
+            self._pictures(items)
+            if self.kind == "image classifier"
+            else padded_batches(self._encoded(items), self._length)
+        )
         classes = sorted(
             item
             for rows, batch in batches
             for item in zip(rows, self.predict(batch).argmax(-1).tolist(), strict=False)
         )
-        names = labels.names_in(self._kept)
+        names = labels.names_in(self._run.artifacts)
         return [names[number] if number < len(names) else number for _, number in classes]
 
     def draw(self, count: int, temperature: float = 1.0, seed: int = 0) -> np.ndarray:
         """New images, as [count, height, width, channels] in 0..1."""
         self._require("image generator")
-        layer: Any = self._trainer.model
-        model = transform(lambda: layer.sample(count, temperature), self._trainer.precision)
+        layer: Any = self._options.model
+        model = transform(lambda: layer.sample(count, temperature), self._options.precision)
         with self._configured():
             return np.asarray(jax.jit(model.apply)(self.variables, jax.random.key(seed))[0])
 
-    def export(self, folder: str | os.PathLike[str]) -> None:
-        """Writes the weights, the config, the tokenizer and the forward pass."""
-        with self._configured():
-            write_export(
-                RunFolder(folder), self._trainer, self.variables, self._example(), self._config
+    def export(
+        self,
+        folder: str | os.PathLike[str],
+        format: Literal["ginrail", "hf"] = "ginrail",
+        adapter_only: bool = False,
+    ) -> None:
+        """Writes the weights, the config, the tokenizer and the forward pass.
+
+        As 'hf', it is a folder for transformers, or with `adapter_only` one for peft.
+        """
+        run = replace(self._run, state=TrainState(self.variables))
+        if checked("The format", format, Literal["ginrail", "hf"]) == "hf":
+            write_for_transformers(
+                RunFolder(folder),
+                self._options,
+                run,
+                self._context if self.kind == "language model" else 0,
+                adapter_only,
             )
+            return
+        if adapter_only:
+            raise UsageError("An adapter alone is written for peft. Add --format=hf.")
+        with self._configured():
+            write_export(RunFolder(folder), self._options, run, self._example(), self._config)
+
+    @functools.cached_property
+    def _language(self) -> LanguageModel:
+        self._require("language model")
+        return LanguageModel(self._model, self.variables, self.vocabulary, self._context)
+
+    @property
+    def _context(self) -> int:
+        """A pretrained model keeps its own, however short the texts that it was tuned on."""
+        base = self._options.base_model
+        is_its_own = base and not differences(self._options.model, base)
+        return max(self._length, context_of(base)) if base and is_its_own else self._length
 
     @functools.cached_property
     def _decoder(self) -> Decoder:
-        capacity = getattr(self._data, "seq_len", None) or self._data.max_len
-        return Decoder(self._model, self.variables, capacity)
+        return Decoder(self._model, self.variables, self._length)
+
+    @property
+    def _length(self) -> int:
+        if self._spec.length is None:
+            raise UsageError("The data's spec has no length. Give it the most tokens of an input.")
+        return self._spec.length
 
     def _example(self) -> list[np.ndarray]:
         """A batch of one, as long as the config allows."""
-        length = getattr(self._data, "seq_len", None) or getattr(self._data, "max_len", None)
+        length = self._spec.length
         return [
             np.zeros(
                 (1, *([length] if length and len(x["shape"]) == 1 else x["shape"])), x["dtype"]
             )
-            for x in record_of(self._trainer).inputs
+            for x in self._run.record.inputs
         ]
 
-    def _padded(self, texts: Sequence[str]) -> Iterator[tuple[list[int], np.ndarray]]:
-        """Batches of a few shapes, each with the indices of its texts."""
+    def _encoded(self, texts: Sequence[str]) -> list[list[int]]:
         if isinstance(texts, str):
             raise UsageError("Give a list of texts, even for one.")
-        tokens = [self._data.tokens_of(tidied(text).strip(), self.vocabulary) for text in texts]
-        widths = [min(self._data.max_len, max(16, 2 ** (len(t) - 1).bit_length())) for t in tokens]
-        for width in sorted(set(widths)):
-            members = [row for row, own in enumerate(widths) if own == width]
-            for rows, filled in _batches(members):
-                yield rows, pad([tokens[row] for row in filled], width)
+        if (tokens_of := self._spec.tokens_of) is None:
+            raise UsageError("The data's spec has no tokens_of. Give it, to encode a sentence.")
+        return [tokens_of(tidied(text).strip(), self.vocabulary) for text in texts]
 
     def _pictures(self, items: Sequence[Any]) -> Iterator[tuple[list[int], np.ndarray]]:
         *size, channels = self._example()[0].shape[1:]
@@ -167,34 +272,16 @@ class TrainedModel:
                 return scaled(image_files.pixels_of(as_path(item), channels, size))
             return scaled(image_files.fitted(np.atleast_3d(item), size))
 
-        for rows, filled in _batches(list(range(len(items)))):
+        for rows, filled in equal_batches(list(range(len(items)))):
             yield rows, np.stack([pixels(items[row]) for row in filled])
 
-    def _configured(self) -> contextlib.AbstractContextManager[None]:
-        """A user's own functions read their bindings from gin whenever they are traced."""
-        has_own_code = self._config.startswith("import ") and self._config != config_text()
-        return _gin_config(self._config) if has_own_code else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def _configured(self) -> Iterator[None]:
+        with self._bindings.active(), products_in(self._options.matmul_precision):
+            yield
 
     def _require(self, kind: str) -> None:
         if not self.kind.endswith(kind):
-            raise UsageError(f"{self._trainer.output_dir} is no {kind}: its kind is '{self.kind}'.")
-
-
-def _batches(members: list[int]) -> Iterator[tuple[list[int], list[int]]]:
-    """Each also filled up to one size, so that it is compiled once."""
-    size = 1 if len(members) == 1 else _BATCH
-    for start in range(0, len(members), size):
-        rows = members[start : start + size]
-        yield rows, (rows * size)[:size]
-
-
-@contextlib.contextmanager
-def _gin_config(text: str) -> Iterator[None]:
-    before = gin.config_str()
-    gin.clear_config()
-    try:
-        gin.parse_config(text)
-        yield
-    finally:
-        gin.clear_config()
-        gin.parse_config(before)
+            raise UsageError(
+                f"{self._options.output_dir} has the kind '{self.kind}', not '{kind}'."
+            )

@@ -5,6 +5,8 @@ from ginrail.layers.attention import (
     DotProductAttention,
     LocalAttention,
     LSHAttention,
+    Pattern,
+    Rotary,
     SelfAttention,
 )
 from ginrail.layers.combinators import Branch, Chunked, Parallel, Residual, Select, Serial
@@ -51,12 +53,14 @@ __all__ = [
     "Normal",
     "Orthogonal",
     "Parallel",
+    "Pattern",
     "Pick",
     "RMSNorm",
     "Reshape",
     "Residual",
     "ReversibleBlock",
     "ReversibleStack",
+    "Rotary",
     "Select",
     "SelfAttention",
     "Serial",

@@ -6,18 +6,20 @@ from typing import Any
 
 import jax
 
-from ginrail.core import Layer, child, scan_chunks
+from ginrail.core import Layer, child, scan_chunks, splittable
 from ginrail.errors import UsageError
-from ginrail.ranges import Count
+from ginrail.ranges import Count, MayChange
 
 Layers = Sequence[Layer] | dict[str, Layer]
 
 
+@splittable
 @dataclass(frozen=True)
 class Serial:
-    """Feeds each layer the output of the one before.
+    """Feeds each layer the output of the one before. A tuple is passed as several arguments.
 
-    The layers of a list are named by their index, and those of a dict by their key.
+    Args:
+        layers: a list, whose layers are named by their index, or a dict, by their key.
     """
 
     layers: Layers
@@ -30,9 +32,14 @@ class Serial:
         return output
 
 
+@splittable
 @dataclass(frozen=True)
 class Parallel:
-    """Gives each layer one of the inputs."""
+    """Gives each layer one of the inputs, and returns a tuple of their outputs.
+
+    Args:
+        layers: a list, or a dict by name, with one for each input.
+    """
 
     layers: Layers
 
@@ -45,9 +52,14 @@ class Parallel:
         return tuple(layer(x) for layer, x in zip(_children(self.layers), inputs, strict=True))
 
 
+@splittable
 @dataclass(frozen=True)
 class Branch:
-    """Gives every layer all the inputs."""
+    """Gives every layer all the inputs, and returns a tuple of their outputs.
+
+    Args:
+        layers: a list, or a dict by name.
+    """
 
     layers: Layers
 
@@ -55,9 +67,15 @@ class Branch:
         return tuple(layer(*inputs) for layer in _children(self.layers))
 
 
+@splittable
 @dataclass(frozen=True)
 class Residual:
-    """Adds the layer's output to its first input, or to a shortcut's output."""
+    """Adds a layer's output to its first input.
+
+    Args:
+        layer: takes all the inputs.
+        shortcut: applied to the first input before the sum, as to change its width.
+    """
 
     layer: Layer
     shortcut: Layer | None = None
@@ -67,9 +85,14 @@ class Residual:
         return kept + child("body", self.layer)(x, *context)
 
 
+@splittable
 @dataclass(frozen=True)
 class Select:
-    """Picks, reorders or repeats inputs by index."""
+    """Picks, reorders or repeats inputs. It returns a tuple, unless it picks only one.
+
+    Args:
+        indices: their positions, from 0.
+    """
 
     indices: Sequence[int]
 
@@ -80,12 +103,18 @@ class Select:
         return picked[0] if len(picked) == 1 else picked
 
 
+@splittable
 @dataclass(frozen=True)
 class Chunked:
-    """Runs a position-wise layer on `chunk_size` tokens at a time, to the same result."""
+    """Runs a layer on part of [batch, length, ...] at a time: the same result in less memory.
+
+    Args:
+        layer: treats each position alone.
+        chunk_size: about how many tokens it is given at once.
+    """
 
     layer: Layer
-    chunk_size: Count = 1024
+    chunk_size: MayChange[Count] = 1024
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return scan_chunks(lambda _, chunk: (None, self.layer(chunk)), None, x, self.chunk_size)[1]

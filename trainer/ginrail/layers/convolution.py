@@ -23,7 +23,15 @@ _HE = VarianceScaling(2.0)
 
 @dataclass(frozen=True)
 class Conv:
-    """One size stands for all spatial axes."""
+    """A convolution: [batch, ..., channels] -> [batch, ..., features], in the compute type.
+
+    Args:
+        features: the number of output channels.
+        kernel_size, strides: a size for each spatial axis, or one for all.
+        padding: `'SAME'` or `'VALID'`.
+        bias: whether to add one.
+        init: the kernel's initializer.
+    """
 
     features: Count
     kernel_size: Sizes = 3
@@ -73,7 +81,13 @@ class _Pool:
 
 @dataclass(frozen=True)
 class MaxPool(_Pool):
-    """The strides are the window's size unless given."""
+    """The maximum of each window of [batch, ..., channels].
+
+    Args:
+        window: its size, for each spatial axis or one for all.
+        strides: the steps between windows. By default the window's size.
+        padding: `'VALID'` or `'SAME'`.
+    """
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return functools.reduce(jnp.maximum, self._views(x, -jnp.inf))
@@ -81,7 +95,11 @@ class MaxPool(_Pool):
 
 @dataclass(frozen=True)
 class AvgPool(_Pool):
-    """The strides are the window's size unless given. Padding doesn't count in the mean."""
+    """The mean of each window of [batch, ..., channels]. Padding doesn't count in it.
+
+    Args:
+        window, strides, padding: as in `MaxPool`.
+    """
 
     def __call__(self, x: jax.Array) -> jax.Array:
         counts = sum(self._views(jnp.ones_like(x[:1, ..., :1]), 0))

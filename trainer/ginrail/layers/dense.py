@@ -1,26 +1,36 @@
 """Layers that are matrix multiplications and look-ups."""
 
+import functools
 from dataclasses import dataclass
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
-from ginrail.core import child, compute_dtype, param
+from ginrail.core import Layer, child, compute_dtype, param, splittable
 from ginrail.core.variables import Initializer
 from ginrail.errors import UsageError
 from ginrail.layers.initializers import Constant, Normal, VarianceScaling
+from ginrail.layers.lora import low_rank_update
 from ginrail.ranges import Count
 
-Activation = Literal["relu", "gelu", "silu", "tanh"]
+Activation = Literal["relu", "gelu", "silu", "tanh", "exact_gelu", "squared_relu"]
 
 FAN_IN = VarianceScaling()
 _UNIT_NORMAL = Normal(1.0)
 
 
+@splittable
 @dataclass(frozen=True)
 class Dense:
-    """[..., inputs] -> [..., features], in the compute type."""
+    """[..., inputs] -> [..., features], in the compute type.
+
+    Args:
+        features: the size of the output.
+        bias: whether to add one.
+        init: the kernel's initializer.
+    """
 
     features: Count
     bias: bool = True
@@ -28,18 +38,27 @@ class Dense:
 
     def __call__(self, x: jax.Array) -> jax.Array:
         dtype = compute_dtype()
-        kernel = param("kernel", (x.shape[-1], self.features), self.init)
+        kernel = param("kernel", (x.shape[-1], self.features), self.init, dtype)
         # As a plain matrix, the kernel's gradient needs no transposed copy of the input.
-        y = x.reshape(-1, x.shape[-1]).astype(dtype) @ kernel.astype(dtype)
+        y = x.reshape(-1, x.shape[-1]).astype(dtype) @ kernel
+        if (update := low_rank_update(x, self.features)) is not None:
+            y += update
         if self.bias:
             # In float32, where the gradient's sum is both exact and quick.
             y = (y + param("bias", (self.features,), Constant())).astype(dtype)
         return y.reshape(*x.shape[:-1], self.features)
 
 
+@splittable
 @dataclass(frozen=True)
 class Embedding:
-    """Integers [...] -> float32 [..., features]."""
+    """Integers [...] -> float32 [..., features].
+
+    Args:
+        vocab_size: the number of rows in the table.
+        features: the size of each.
+        init: the table's initializer.
+    """
 
     vocab_size: Count
     features: Count
@@ -48,30 +67,56 @@ class Embedding:
     def __call__(self, tokens: jax.Array) -> jax.Array:
         if not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise UsageError(f"Embedding takes integer tokens, not {tokens.dtype}.")
-        return jnp.take(self._table(), tokens, axis=0)
+        return jnp.take(self._table(), tokens, axis=0).astype(jnp.float32)
 
     def logits(self, x: jax.Array) -> jax.Array:
         """[..., features] -> [..., vocab_size], for an output layer that shares the table."""
         rows, table = (
-            y.astype(compute_dtype()) for y in (x.reshape(-1, self.features), self._table())
+            x.reshape(-1, self.features).astype(compute_dtype()),
+            self._table(compute_dtype()),
         )
+        if len(rows) == 1:  # As in decoding. XLA's product takes a CPU three times as long.
+            y = (table.astype(jnp.float32) * rows).sum(1).astype(rows.dtype)
+            return y.reshape(*x.shape[:-1], self.vocab_size)
         return (rows @ table.T).reshape(*x.shape[:-1], self.vocab_size)
 
-    def _table(self) -> jax.Array:
-        return param("table", (self.vocab_size, self.features), self.init)
+    def _table(self, dtype: DTypeLike | None = None) -> jax.Array:
+        return param("table", (self.vocab_size, self.features), self.init, dtype)
 
 
+@splittable
 @dataclass(frozen=True)
 class FeedForward:
-    """Two dense layers around an activation, back to the input's width."""
+    """Two dense layers around an activation: [..., features] -> the same.
+
+    Args:
+        hidden: the width between them.
+        activation: `'relu'`, `'squared_relu'`, `'gelu'` (by tanh), `'exact_gelu'`, `'silu'` or
+            `'tanh'`.
+        bias: whether the dense layers have one.
+        init, output_init: the initializers of the kernels into and out of the hidden layer.
+        gated: whether the activation of a third dense layer multiplies the first, which with
+            `'silu'` is SwiGLU.
+    """
 
     hidden: Count
     activation: Activation = "relu"
     bias: bool = True
     init: Initializer = FAN_IN
     output_init: Initializer = FAN_IN
+    gated: bool = False
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        hidden = child("up", Dense(self.hidden, self.bias, self.init))(x)
-        hidden = getattr(jax.nn, self.activation)(hidden)
+        up, activation = Dense(self.hidden, self.bias, self.init), activation_of(self.activation)
+        hidden = child("up", up)(x)
+        hidden = activation(child("gate", up)(x)) * hidden if self.gated else activation(hidden)
         return child("down", Dense(x.shape[-1], self.bias, self.output_init))(hidden)
+
+
+def activation_of(name: Activation) -> Layer:
+    """'gelu' is the approximation by tanh."""
+    if name == "exact_gelu":
+        return functools.partial(jax.nn.gelu, approximate=False)
+    if name == "squared_relu":
+        return lambda x: jnp.square(jax.nn.relu(x))
+    return getattr(jax.nn, name)

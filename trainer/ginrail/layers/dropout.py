@@ -6,16 +6,20 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from ginrail.core import control, mode, random_bits
+from ginrail.core import control, mode, random_bits, splittable
 from ginrail.ranges import Rate
 
 
+@splittable
 @dataclass(frozen=True)
 class Dropout:
-    """Zeroes elements of [batch, ...] in training, with one mask along `shared_axes`.
+    """Zeroes random elements of [batch, ...] in training, and scales up the rest.
 
-    The rate is the state `name`. A rate of None leaves the layer out altogether, while 0.0
-    keeps it for a schedule to raise.
+    Args:
+        rate: the share that is zeroed. None leaves the layer out altogether, while 0.0 keeps it for
+            a schedule to raise.
+        shared_axes: axes along which one mask is used.
+        name: of the state that holds the rate, and so of the schedule's entry that sets it.
     """
 
     rate: Rate | None = 0.1

@@ -23,7 +23,12 @@ Flowed = tuple[jax.Array, jax.Array]
 
 @dataclass(frozen=True)
 class Flow:
-    """Invertible layers in a row."""
+    """Invertible layers in a row. Like each of them, it maps [batch, ...] to an output and its
+    log-determinant [batch], and has an `inverse`.
+
+    Args:
+        layers: such as `ActNorm`, `InvertibleConv` and `AffineCoupling`.
+    """
 
     layers: Sequence[Any]
 
@@ -81,6 +86,9 @@ class AffineCoupling:
     """Scales and shifts the later half of the channels, by what `network` makes of the rest.
 
     A 3x3 convolution of zeros follows the network, so the layer starts as the identity.
+
+    Args:
+        network: a layer over images, which is given the first half of the channels.
     """
 
     network: Layer
@@ -128,6 +136,10 @@ class Dequantize:
 
     Its log-determinant counts a bin as one unit, so a flow's density bounds the probability of
     the discrete image from below. It draws noise in evaluation too.
+
+    Args:
+        levels: how many values a pixel can take.
+        margin: keeps values this far from 0 and 1, where the logit is infinite.
     """
 
     levels: Count = 256

@@ -12,7 +12,11 @@ from ginrail.ranges import NonNegative
 
 @dataclass(frozen=True)
 class Constant:
-    """The same value everywhere."""
+    """An initializer that gives the same value everywhere.
+
+    Args:
+        value: that value.
+    """
 
     value: float = 0.0
 
@@ -22,7 +26,11 @@ class Constant:
 
 @dataclass(frozen=True)
 class Normal:
-    """Gaussian values around zero."""
+    """An initializer of Gaussian values around zero.
+
+    Args:
+        stddev: their standard deviation.
+    """
 
     stddev: NonNegative = 0.02
 
@@ -32,7 +40,13 @@ class Normal:
 
 @dataclass(frozen=True)
 class VarianceScaling:
-    """Values of variance `scale / fan`, for a kernel of shape [..., inputs, outputs]."""
+    """An initializer of variance `scale / fan`, for a kernel of shape [..., inputs, outputs].
+
+    Args:
+        scale: 1 gives LeCun's initialisation, and 2 He's.
+        fan: `'fan_in'`, `'fan_out'`, or their mean `'fan_avg'`.
+        distribution: `'uniform'`, `'normal'` or `'truncated_normal'`.
+    """
 
     scale: NonNegative = 1.0
     fan: Literal["fan_in", "fan_out", "fan_avg"] = "fan_in"
@@ -45,7 +59,11 @@ class VarianceScaling:
 
 @dataclass(frozen=True)
 class Orthogonal:
-    """A uniformly random orthogonal matrix of [all other axes, the last axis], times `scale`."""
+    """An initializer of a uniformly random orthogonal matrix of [all other axes, the last axis].
+
+    Args:
+        scale: multiplies it.
+    """
 
     scale: NonNegative = 1.0
 

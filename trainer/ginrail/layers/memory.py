@@ -22,9 +22,18 @@ class Machine(NamedTuple):
 
 @dataclass(frozen=True)
 class NTM(Recurrent):
-    """An LSTM that reads and writes a memory. It outputs its hidden state and what it read.
+    """A neural Turing machine: an LSTM that reads and writes a memory.
 
-    No parameter depends on `slots`, so a trained machine can be given a larger memory.
+    [batch, length, inputs] -> [batch, length, features + read_heads * width]: its hidden state, and
+    what it read.
+
+    Args:
+        features: the size of the LSTM.
+        slots: the rows of the memory. No parameter depends on it, so a trained machine can be given
+            more.
+        width: the size of each row.
+        read_heads, write_heads: how many of each there are.
+        reverse: whether it reads from the last position to the first.
     """
 
     features: Count = 100

@@ -5,14 +5,20 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from ginrail.core import mean_over_devices, mode, param, set_state, state
+from ginrail.core import mean_over_devices, mode, param, set_state, splittable, state
 from ginrail.layers.initializers import Constant
 from ginrail.ranges import Positive, Rate
 
 
+@splittable
 @dataclass(frozen=True)
 class LayerNorm:
-    """Zero mean and unit variance over the last axis, in float32, then a scale and a bias."""
+    """Zero mean and unit variance over the last axis, in float32, then a scale and a bias.
+
+    Args:
+        epsilon: added to the variance.
+        bias: whether to add one.
+    """
 
     epsilon: Positive = 1e-5
     bias: bool = True
@@ -22,9 +28,14 @@ class LayerNorm:
         return x + param("bias", x.shape[-1:], Constant()) if self.bias else x
 
 
+@splittable
 @dataclass(frozen=True)
 class RMSNorm:
-    """A root mean square of 1 over the last axis, in float32, then a scale."""
+    """A root mean square of 1 over the last axis, in float32, then a scale.
+
+    Args:
+        epsilon: added to the mean square.
+    """
 
     epsilon: Positive = 1e-6
 
@@ -32,11 +43,16 @@ class RMSNorm:
         return _normalised(x, self.epsilon, centred=False)
 
 
+@splittable
 @dataclass(frozen=True)
 class BatchNorm:
     """Normalises each feature over the other axes and over all devices.
 
     Outside training it uses running averages. Each microbatch has its own statistics.
+
+    Args:
+        momentum: the share of the running averages that each step keeps.
+        epsilon: added to the variance.
     """
 
     momentum: Rate = 0.9

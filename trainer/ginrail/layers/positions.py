@@ -7,10 +7,14 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from ginrail.core import mode, param, set_state, state
+from ginrail.core import mode, param, set_state, splittable, state
+from ginrail.core.keys import bits_at, coordinates
+from ginrail.core.prefill import fill_cache, has_caches, prompt_length
+from ginrail.core.sequences import first_position, sequence_parts
+from ginrail.core.structure import structure
 from ginrail.core.variables import Initializer
 from ginrail.errors import UsageError
-from ginrail.layers.dropout import Dropout
+from ginrail.layers.dropout import Dropout, active_rate, drop
 from ginrail.layers.initializers import Normal
 from ginrail.ranges import Count, Rate
 
@@ -20,7 +24,9 @@ _SMALL_NORMAL = Normal(0.1)
 def positions(length: int) -> jax.Array:
     """[length] positions of the tokens at hand. In decoding, a counter carries on between calls."""
     if mode() != "decode":
-        return jnp.arange(length)
+        fill_cache("position", lambda _: prompt_length())
+        start = first_position()
+        return jnp.arange(length) if start is None else jnp.arange(length) + start
     if length != 1:
         raise UsageError(f"Decoding takes one token at a time, not {length}.")
     position = state("position", lambda: jnp.int32(0))
@@ -28,21 +34,15 @@ def positions(length: int) -> jax.Array:
     return position[None]
 
 
-def rotate(x: jax.Array, where: jax.Array) -> jax.Array:
-    """Rotary positions: turns pairs of features of [batch, length, heads, d] by `where`."""
-    half, odd = divmod(x.shape[-1], 2)
-    if odd:
-        raise UsageError(f"Rotary positions need an even d_head, not {x.shape[-1]}.")
-    angles = where[:, None, None] * 10_000.0 ** (-jnp.arange(half) / half)
-    # Without the barrier, XLA would compute the sines again for each example and head.
-    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
-    a, b = x[..., :half], x[..., half:]
-    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1).astype(x.dtype)
-
-
+@splittable
 @dataclass(frozen=True)
 class LearntPositions:
-    """Adds a learnt vector for each position to [batch, length, features]."""
+    """Adds a learnt vector for each position to [batch, length, features].
+
+    Args:
+        max_len: the most positions that an input may have.
+        init: the table's initializer.
+    """
 
     max_len: Count
     init: Initializer = _SMALL_NORMAL
@@ -51,13 +51,19 @@ class LearntPositions:
         return AxialPositions(self.max_len, [self.max_len], init=self.init)(x)
 
 
+@splittable
 @dataclass(frozen=True)
 class AxialPositions:
     """Adds learnt positions to [batch, length, features], from one small table per grid axis.
 
-    Positions fill a grid of `shape`, by default the smallest near-square that holds `max_len`.
-    Each axis supplies `widths` of the features, by default equal shares. Dropout's
-    `dropout_shared_axes` count the axes of [batch, *shape, features].
+    Args:
+        max_len: the most positions that an input may have.
+        shape: the grid that the positions fill. By default the smallest near-square that holds
+            `max_len`.
+        widths: how many of the features each axis supplies. By default equal shares.
+        dropout: the rate of dropout on the position vectors.
+        dropout_shared_axes: the axes of [batch, *shape, features] that share one mask.
+        init: the tables' initializer.
     """
 
     max_len: Count
@@ -69,15 +75,21 @@ class AxialPositions:
 
     def __call__(self, x: jax.Array) -> jax.Array:
         batch, length, features = x.shape
-        shape, widths = self._grid(length, features)
+        structure().max_lens.add(self.max_len)
+        shape, widths = self._grid(length * sequence_parts(), features)
         tables = [
             param(f"axis_{axis}", size, self.init)
             for axis, size in enumerate(zip(shape, widths, strict=True))
         ]
         dropout = Dropout(self.dropout, self.dropout_shared_axes, "position_dropout_rate")
-        if mode() == "decode":
+        if has_caches() or sequence_parts() > 1:
             cell = jnp.unravel_index(positions(length), shape)
-            return x + dropout(jnp.hstack([t[i] for t, i in zip(tables, cell, strict=True)]))
+            found = jnp.hstack([t[i] for t, i in zip(tables, cell, strict=True)])
+            if (rate := active_rate(dropout.name, dropout.rate)) is None:
+                return x + found
+            example, _, feature = coordinates(x.shape)
+            indices = [example, *(index[:, None] for index in cell), feature]
+            return x + drop(found, bits_at(indices, dropout.shared_axes), rate)
         # Broadcasting, unlike a look-up, has no scatter for its gradient.
         parts = [
             jax.lax.broadcast_in_dim(table, (batch, *shape, table.shape[1]), (axis, len(shape) + 1))

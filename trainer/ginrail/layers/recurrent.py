@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from ginrail.core import compute_dtype, mode, param, set_state, state
+from ginrail.core.prefill import fill_cache, prompt_length
 from ginrail.errors import UsageError
 from ginrail.layers.initializers import Constant, Orthogonal, VarianceScaling
 from ginrail.ranges import Count
@@ -43,6 +44,8 @@ class Recurrent(abc.ABC):
             if self.reverse:
                 raise UsageError("A recurrent layer that runs in reverse can't decode.")
             carry = jax.tree.map_with_path(lambda path, x: state(_name(path), lambda: x), carry)
+        if (length := prompt_length()) is not None and not self.reverse:
+            lengths = jnp.minimum(jnp.full(len(x), length), length if lengths is None else lengths)
 
         def masked(old: Any, item: tuple[jax.Array, jax.Array]) -> tuple[Any, jax.Array]:
             new, y = step(old, item[1])
@@ -55,12 +58,20 @@ class Recurrent(abc.ABC):
         carry, ys = jax.lax.scan(masked, carry, items, reverse=self.reverse)
         if mode() == "decode":
             jax.tree.map_with_path(lambda path, x: set_state(_name(path), x), carry)
+        jax.tree.map_with_path(lambda path, x: fill_cache(_name(path), lambda _: x), carry)
         return ys.swapaxes(0, 1), carry
 
 
 @dataclass(frozen=True)
 class GRU(Recurrent):
-    """The reset gate acts before the candidate's product, as in Trax. The carry is the output."""
+    """A gated recurrent unit: [batch, length, inputs] -> float32 [batch, length, features].
+
+    The reset gate acts before the candidate's product, as in Trax. The carry is the output.
+
+    Args:
+        features: the size of the state.
+        reverse: whether it reads from the last position to the first.
+    """
 
     features: Count
     reverse: bool = False
@@ -80,7 +91,14 @@ class GRU(Recurrent):
 
 @dataclass(frozen=True)
 class LSTM(Recurrent):
-    """The gates are input, cell, forget (with 1 added) and output. The carry is (hidden, cell)."""
+    """Long short-term memory: [batch, length, inputs] -> float32 [batch, length, features].
+
+    The gates are input, cell, forget (with 1 added) and output. The carry is (hidden, cell).
+
+    Args:
+        features: the size of the hidden state and of the cell.
+        reverse: whether it reads from the last position to the first.
+    """
 
     features: Count
     reverse: bool = False

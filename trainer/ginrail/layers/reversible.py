@@ -1,6 +1,7 @@
 """The reversible stack, whose backward pass rebuilds each block's input from its output."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,102 +9,106 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ginrail.core import Layer, child, is_initializing, mode
-from ginrail.core.chunks import over_chunks
+from ginrail.core import Layer, child, is_initializing, splittable
 from ginrail.core.frame import Arrays, Seed, current_frame
 from ginrail.core.naming import Child
-from ginrail.core.pure import Pure
+from ginrail.core.prefill import has_caches
 from ginrail.core.shards import all_whole
+from ginrail.core.terms import terms_in
+from ginrail.core.transforms.chunks import over_chunks
+from ginrail.core.transforms.pure import Pure
+from ginrail.core.transforms.recomputation import Recompute, checkpointed
+from ginrail.core.transforms.stacking import Stack, note_stack, period_of, seeds_for
 from ginrail.layers.combinators import Chunked
+from ginrail.ranges import MayChange
 
 Streams = tuple[jax.Array, jax.Array]
 
 
 @dataclass(frozen=True)
 class ReversibleBlock:
-    """y1 = x1 + attention(x2, *context), then y2 = x2 + feed_forward(y1)."""
+    """y1 = x1 + attention(x2, *context), then y2 = x2 + feed_forward(y1).
+
+    Args:
+        attention, feed_forward: layers from [batch, length, features] to the same.
+    """
 
     attention: Layer
     feed_forward: Layer
 
 
+@splittable
 @dataclass(frozen=True)
 class ReversibleStack:
-    """[batch, length, features] -> two float32 streams of that shape.
+    """Reversible blocks in a row: [batch, length, features] -> two float32 streams of that shape.
 
-    Memory doesn't grow with depth, unless `recompute` is off, which keeps the activations and
-    saves a quarter of the arithmetic. Blocks that repeat are compiled once. A block can use
-    only its own variables, and gets other arrays through `context`.
+    Blocks that repeat are compiled once. A block can use only its own variables, and gets other
+    arrays, such as a mask, from the further inputs.
+
+    Args:
+        blocks: a list of `ReversibleBlock`.
+        recompute: with True or `'layers'`, memory doesn't grow with depth. `'none'` keeps all
+            activations, which saves a quarter of the arithmetic, and `'except_products'` those of
+            the matrix products. False keeps all but those of chunked layers.
     """
 
     blocks: Sequence[ReversibleBlock]
-    recompute: bool = True
+    recompute: MayChange[bool | Recompute] = True
 
     def __call__(self, x: jax.Array, *context: Any) -> Streams:
         streams = (x.astype(jnp.float32),) * 2
-        # Stacking decoding caches for a scan would copy them at every token.
-        if is_initializing() or mode() == "decode" or not self.blocks:
+        frame, period = current_frame(), period_of(self.blocks) if self.blocks else 1
+        if is_initializing() or has_caches() or not self.blocks:
+            for first, name in itertools.product(range(period), ("attention", "feed_forward")):
+                equal = range(first, len(self.blocks), period)
+                note_stack([frame.scope.path_of(f"{index}/{name}") for index in equal])
             for index, block in enumerate(self.blocks):
                 for name, layer, n_context in _halves(block, context):
                     update = child(f"{index}/{name}", layer)(streams[1], *context[:n_context])
                     streams = streams[1], streams[0] + update
             return streams
 
-        frame, period = current_frame(), _period(self.blocks)
         halves = tuple(
-            _Half(name, layer, n_context, range(index, len(self.blocks), period))
+            _Half(
+                name,
+                self._chunked_or_whole(layer),
+                n_context,
+                range(index, len(self.blocks), period),
+            )
             for index, block in enumerate(self.blocks[:period])
             for name, layer, n_context in _halves(block, context)
         )
-        params = [half.stack(frame.params) for half in halves]
-        state = [half.stack(frame.state) for half in halves]
-        seeds = jax.vmap(frame.seed.for_iteration)(jnp.arange(len(self.blocks) // period))
-        run = _reversibly if self.recompute else _forward
-        streams, state = run(halves, params, state, seeds, streams, context)
+        params = [half.stacked(frame.params) for half in halves]
+        state = [half.stacked(frame.state) for half in halves]
+        seeds = seeds_for(len(self.blocks) // period)
+        run: Any = functools.partial(_reversibly, halves)
+        if self.recompute not in (True, "layers"):
+            run = checkpointed(functools.partial(_forward, halves), self.recompute or "none")
+        streams, state = run(params, state, seeds, streams, context)
         for half, written in zip(halves, state, strict=True):
-            half.layer.commit(half.unstack(written))
+            half.commit(written)
         return streams
+
+    def _chunked_or_whole(self, layer: Layer) -> Layer:
+        """Chunks are recomputed, which is all that makes them save memory."""
+        is_kept = self.recompute in ("none", "except_products")
+        return layer.layer if is_kept and isinstance(layer, Chunked) else layer
 
 
 def _halves(block: ReversibleBlock, context: Sequence[Any]) -> list[tuple[str, Layer, int]]:
     return [("attention", block.attention, len(context)), ("feed_forward", block.feed_forward, 0)]
 
 
-def _period(blocks: Sequence[ReversibleBlock]) -> int:
-    """The length of the shortest run of blocks that the stack is a repetition of."""
-    n = len(blocks)
-    return next(p for p in range(1, n + 1) if list(blocks) == list(blocks[:p]) * (n // p))
-
-
-class _Half:
-    """One half of several equal blocks, traced once under the first block's path."""
+class _Half(Stack):
+    """One half of several equal blocks."""
 
     def __init__(self, name: str, layer: Layer, n_context: int, blocks: range) -> None:
-        scope = current_frame().scope
-        self.prefixes = [scope.claim(f"{index}/{name}") + "/" for index in blocks]
+        super().__init__([f"{index}/{name}" for index in blocks], layer)
         self.n_context = n_context
-        path = self.prefixes[0][:-1]
-        self.layer = Pure(Child(path, layer))
         self.chunk_size = layer.chunk_size if isinstance(layer, Chunked) else None
-        self.on_chunk = Pure(Child(path, layer.layer)) if isinstance(layer, Chunked) else None
-
-    def stack(self, variables: Arrays) -> Arrays:
-        first = self.prefixes[0]
-        return {
-            path: jax.tree.map(
-                lambda *leaves: jnp.stack(leaves),
-                *(variables[prefix + path.removeprefix(first)] for prefix in self.prefixes),
-            )
-            for path in variables
-            if path.startswith(first)
-        }
-
-    def unstack(self, stacked: Arrays) -> Arrays:
-        return {
-            prefix + path.removeprefix(self.prefixes[0]): values[index]
-            for path, values in stacked.items()
-            for index, prefix in enumerate(self.prefixes)
-        }
+        self.on_chunk = (
+            Pure(Child(self.paths[0], layer.layer)) if isinstance(layer, Chunked) else None
+        )
 
     def undo(
         self,
@@ -113,6 +118,7 @@ class _Half:
         outputs: Streams,
         grads: Streams,
         context: Any,
+        d_terms: Arrays,
     ) -> tuple[Streams, Streams, Arrays, Any]:
         """From the outputs and their gradients: the inputs, and the gradients of all it read."""
         params, scatter = jax.vjp(all_whole, params)
@@ -121,13 +127,14 @@ class _Half:
         def step(carry: Any, seed: Seed, chunk: Any) -> tuple[Any, Any]:
             (d_total, state), ((x, y), (d_x, d_y)) = carry, chunk
 
-            def run(params: Arrays, floats: Any, x: jax.Array) -> tuple[jax.Array, Arrays]:
+            def run(params: Arrays, floats: Any, x: jax.Array) -> tuple[Any, Arrays]:
                 inputs = jax.tree.map(lambda c, f: c if f is None else f, context, floats)
                 update, written = layer(params, state, seed, x, *inputs[: self.n_context])
-                return jnp.broadcast_to(update, y.shape).astype(y.dtype), written
+                update = jnp.broadcast_to(update, y.shape).astype(y.dtype)
+                return (update, terms_in(written)), written
 
-            update, pull_back, state = jax.vjp(run, params, _floats(context), x, has_aux=True)
-            *d_read, d_more = pull_back(d_y)
+            (update, _), pull_back, state = jax.vjp(run, params, _floats(context), x, has_aux=True)
+            *d_read, d_more = pull_back((d_y, d_terms))
             return (_add(d_total, d_read), state), (y - update, d_x + d_more)
 
         # A chunked layer is rebuilt and differentiated in one visit to each chunk.
@@ -186,19 +193,21 @@ def _backward(halves: Sequence[_Half], saved: Any, cotangents: Any) -> tuple[Any
     params, state, seeds, streams, context = saved
 
     def repeat(carry: Any, item: Any) -> tuple[Any, list[Arrays]]:
-        (streams, grads, d_context), (params, state, seed) = carry, item
+        (streams, grads, d_context), (params, state, seed, d_terms) = carry, item
         d_params = []
-        for half, p, s in reversed(list(zip(halves, params, state, strict=True))):
-            streams, grads, d_p, d_more = half.undo(p, s, seed, streams, grads, context)
+        for half, p, s, d_t in reversed(list(zip(halves, params, state, d_terms, strict=True))):
+            streams, grads, d_p, d_more = half.undo(p, s, seed, streams, grads, context, d_t)
             d_context = _add(d_context, d_more)
             d_params.append(d_p)
         return (streams, grads, d_context), d_params[::-1]
 
     start = streams, cotangents[0], jax.tree.map(jnp.zeros_like, _floats(context))
     (_, grads, d_context), d_params = jax.lax.scan(
-        repeat, start, (params, state, seeds), reverse=True
+        repeat, start, (params, state, seeds, list(map(terms_in, cotangents[1]))), reverse=True
     )
-    return d_params, None, None, grads, d_context
+    # Terms are only added to, and other state has no gradient.
+    d_state = [dict.fromkeys(d_own) | terms_in(d_own) for d_own in cotangents[1]]
+    return d_params, d_state, None, grads, d_context
 
 
 _reversibly.defvjp(_record, _backward)

@@ -19,7 +19,11 @@ class Flatten:
 
 @dataclass(frozen=True)
 class Reshape:
-    """[batch, ...] -> [batch, *shape], where one size may be -1."""
+    """[batch, ...] -> [batch, *shape].
+
+    Args:
+        shape: of one example. One size may be -1.
+    """
 
     shape: Sequence[int]
 
@@ -29,7 +33,12 @@ class Reshape:
 
 @dataclass(frozen=True)
 class Slice:
-    """start:stop:step along an axis, as in Python."""
+    """Slices an array along one axis.
+
+    Args:
+        start, stop, step: as in Python's `start:stop:step`.
+        axis: the axis, where 0 is the batch.
+    """
 
     start: int | None = None
     stop: int | None = None

@@ -11,7 +11,13 @@ from ginrail.ranges import Count, NonNegative, Positive, Rate
 def Adam(
     learning_rate: NonNegative = 1e-3, b1: Rate = 0.9, b2: Rate = 0.999, eps: Positive = 1e-8
 ) -> optax.GradientTransformation:
-    """Adam, without weight decay."""
+    """Adam, without weight decay.
+
+    Args:
+        learning_rate: the step size, unless a schedule sets it.
+        b1, b2: the decays of the first and second moments.
+        eps: added to the root of the second.
+    """
     return optax.adam(learning_rate, b1, b2, eps)
 
 
@@ -22,7 +28,12 @@ def AdamW(
     eps: Positive = 1e-8,
     weight_decay: NonNegative = 0.01,
 ) -> optax.GradientTransformation:
-    """Adam with decoupled weight decay, which spares biases and norms."""
+    """Adam with decoupled weight decay, which spares biases and norms.
+
+    Args:
+        learning_rate, b1, b2, eps: as in `Adam`.
+        weight_decay: at each step, matrices shrink by this times the learning rate.
+    """
     return optax.adamw(learning_rate, b1, b2, eps, weight_decay=weight_decay, mask=_matrices)
 
 
@@ -33,7 +44,15 @@ def Adafactor(
     multiply_by_parameter_scale: bool = True,
     min_dim_size_to_factor: Count = 128,
 ) -> optax.GradientTransformation:
-    """Adafactor, which keeps a row and a column of statistics for each large matrix."""
+    """Adafactor, which keeps a row and a column of statistics for each large matrix.
+
+    Args:
+        learning_rate: the step size, unless a schedule sets it.
+        decay_rate: the exponent in the second moment's decay, 1 - step^-decay_rate.
+        momentum: the decay of the updates' moving average. None keeps none.
+        multiply_by_parameter_scale: whether a tensor's update is scaled by its root mean square.
+        min_dim_size_to_factor: a matrix is factored if both its sides are this long.
+    """
     return optax.adafactor(
         learning_rate,
         min_dim_size_to_factor,
@@ -49,7 +68,14 @@ def RMSProp(
     eps: Positive = 1e-8,
     momentum: Rate | None = None,
 ) -> optax.GradientTransformation:
-    """RMSProp, with optional momentum."""
+    """RMSProp, with optional momentum.
+
+    Args:
+        learning_rate: the step size, unless a schedule sets it.
+        decay: of the moving average of squared gradients.
+        eps: added to that average, under the root.
+        momentum: the share of the last update that is kept. None keeps none.
+    """
     return optax.rmsprop(learning_rate, decay, eps, momentum=momentum)
 
 
@@ -59,7 +85,14 @@ def SGD(
     nesterov: bool = False,
     weight_decay: NonNegative = 0.0,
 ) -> optax.GradientTransformation:
-    """Stochastic gradient descent with momentum. Weight decay spares biases and norms."""
+    """Stochastic gradient descent with momentum. Weight decay spares biases and norms.
+
+    Args:
+        learning_rate: the step size, unless a schedule sets it.
+        momentum: the share of the last update that is kept.
+        nesterov: whether to use Nesterov's momentum.
+        weight_decay: this multiple of each matrix is added to its gradient.
+    """
     return optax.chain(
         optax.add_decayed_weights(weight_decay, _matrices),
         optax.sgd(learning_rate, momentum, nesterov),

@@ -16,7 +16,12 @@ class SM3State(NamedTuple):
 
 
 def SM3(learning_rate: NonNegative = 0.1, momentum: Rate = 0.9) -> optax.GradientTransformation:
-    """Adagrad whose statistics take memory in the sum of a tensor's sides, not their product."""
+    """Adagrad whose statistics take memory in the sum of a tensor's sides, not their product.
+
+    Args:
+        learning_rate: the step size, unless a schedule sets it.
+        momentum: the decay of the updates' moving average.
+    """
     return optax.chain(
         optax.GradientTransformation(_init, _precondition),
         optax.ema(momentum, debias=False),

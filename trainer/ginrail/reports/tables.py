@@ -1,54 +1,152 @@
-"""A report's tables, each a list of rows with the header first."""
+"""A report's tables, before they are put in any format."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from ginrail.reports.runs import Run, Sweep, differences
+from ginrail.parallel.messages import describe_devices
+from ginrail.reports.groups import Group, Score
+from ginrail.reports.labels import differences, readable, short_keys, value_of
+from ginrail.reports.metrics import Metric
+from ginrail.reports.report import Report
+from ginrail.reports.runs import Sweep
 from ginrail.sweeps.display import brief
-from ginrail.training.console import describe_devices
-
-Table = list[list[str]]
 
 
-def tables(runs: Sequence[Run], sweeps: Sequence[Sweep]) -> dict[str, Table]:
-    found = {
-        "Last evaluation": _last_evaluations(runs),
-        "Bindings that differ": _differences(runs),
-        "Resumes": _resumes(runs),
-        **{f"Trials of {sweep.name}": _trials(sweep) for sweep in sweeps},
+class Number(NamedTuple):
+    mean: str
+    spread: str = ""
+    is_best: bool = False
+    is_of_subset: bool = False
+
+    def __str__(self) -> str:
+        return self.mean + (self.spread and f" ± {self.spread}") + "†" * self.is_of_subset
+
+
+Cell = str | Number
+
+
+@dataclass(frozen=True)
+class Table:
+    header: list[str]
+    rows: list[list[Cell]]
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of_columns(cls, columns: Sequence[tuple[str, Sequence[Cell]]], notes: list[str]) -> "Table":
+        """Without the columns that are empty."""
+        filled = [(name, cells) for name, cells in columns if any(cells)]
+        rows = zip(*(cells for _, cells in filled), strict=True)
+        return cls([name for name, _ in filled], list(map(list, rows)), notes)
+
+    @property
+    def lines(self) -> list[Sequence[Cell]]:
+        return [self.header, *self.rows]
+
+    def is_numeric(self, column: int) -> bool:
+        return any(isinstance(row[column], Number) for row in self.rows)
+
+
+def results(report: Report, lists_trials: bool = False) -> Table:
+    """A row for each setting, with each metric's last value."""
+    groups, bound = report.groups, setting_columns(report.groups)
+    scores = {metric: [group.score(metric) for group in groups] for metric in report.tabulated}
+    # A name is needed only where the bindings don't say which setting a row is.
+    distinct = len(set(zip(*bound.values(), strict=True)))
+    is_named = distinct < len(groups) or len({group.sweep for group in groups}) > 1
+    seeds = [str(group.seeds) for group in groups]
+    steps = [_range([run.steps for run in group.runs] or [0]) for group in groups]
+    columns: list[tuple[str, Sequence[Cell]]] = [
+        ("rank", [Number(str(x.rank)) if x.rank else "" for x in groups]),
+        ("run", [x.name for x in groups if is_named]),
+        *((short, bound[key]) for key, short in short_keys(bound).items()),
+        # What is the same in every row goes in a note.
+        ("seeds", [Number(x) for x in seeds if len(set(seeds)) > 1]),
+        ("last step", [Number(x) for x in steps if len(set(steps)) > 1]),
+        *((x.heading, _numbers(report, x, own)) for x, own in scores.items()),
+        ("note", [x.note for x in groups]),
+        ("trials", [", ".join(str(t.trial) for t in x.trials) for x in groups if lists_trials]),
+    ]
+    notes = [f"After {steps[0]} steps."] if len(set(steps)) == 1 else []
+    if set(seeds) - {"1"}:
+        count = f"{seeds[0]} " if len(set(seeds)) == 1 else ""
+        notes.append(f"Mean ± standard deviation over {count}seeds.")
+    subsets: dict[str, list[str]] = {}
+    for metric, own in scores.items():
+        if sizes := [score.subset for score in own if score and score.subset]:
+            subsets.setdefault(_range(sizes), []).append(metric.heading)
+    notes += [f"† On a subset of {size} examples: {', '.join(x)}." for size, x in subsets.items()]
+    return Table.of_columns(columns, notes)
+
+
+def setting_columns(groups: Sequence[Group]) -> dict[str, list[str]]:
+    """The bindings in any group's label, with their value in every group."""
+    keys = dict.fromkeys(key for group in groups for key in group.setting or {})
+    return {
+        key: readable([value_of(key, x.bindings, (x.setting or {}).get(key, "")) for x in groups])
+        for key in keys
     }
-    return {title: table for title, table in found.items() if len(table) > 1}
 
 
-def _last_evaluations(runs: Sequence[Run]) -> Table:
-    names = list(dict.fromkeys(name for run in runs for name in run.names("eval")))
-    table = [["run", "step", *names]]
-    for run in runs:
-        for row in [row for row in run.rows if row["split"] == "eval"][-1:]:
-            values = ["" if row.get(name) is None else f"{row[name]:.4f}" for name in names]
-            table.append([run.name, str(row["step"]), *values])
-    return table
-
-
-def _differences(runs: Sequence[Run]) -> Table:
+def all_differences(report: Report) -> Table:
     """With the longer side down the page."""
-    table = [["", *(run.name for run in runs)]]
-    table += [[key, *map(brief, values)] for key, values in differences(runs).items()]
-    return list(map(list, zip(*table, strict=True))) if 1 < len(table) <= len(runs) else table
+    groups = [group for group in report.groups if group.runs]
+    columns = differences([dict(sorted(group.bindings.items())) for group in groups])
+    names = [x.runs[0].name if len(x.runs) == 1 else x.label for x in groups]
+    table = [["", *names], *([key, *map(brief, values)] for key, values in columns.items())]
+    if 1 < len(table) <= len(groups):
+        table = list(map(list, zip(*table, strict=True)))
+    return Table(table[0], [list(row) for row in table[1:]])
 
 
-def _resumes(runs: Sequence[Run]) -> Table:
-    return [["run", "from step", "time", "devices"]] + [
+def resumes(report: Report) -> Table:
+    rows: list[list[Cell]] = [
         [run.name, str(start["step"]), start["time"], describe_devices(start["devices"])]
-        for run in runs
+        for run in report.runs
         for start in run.resumes
+    ]
+    return Table(["run", "from step", "time", "devices"], rows)
+
+
+def trials(sweep: Sweep) -> Table:
+    found = sweep.results
+    columns: list[tuple[str, Sequence[Cell]]] = [
+        ("trial", [str(x.trial) for x in found]),
+        *((key, [brief(x.setting.get(key, "")) for x in found]) for key in sweep.keys()),  # noqa: SIM118
+        ("seed", ["" if x.seed is None else str(x.seed) for x in found]),
+        ("state", [x.state for x in found]),
+        ("steps", [Number(str(x.steps)) for x in found]),
+        (sweep.metric, ["" if x.value is None else Number(f"{x.value:#.5g}") for x in found]),
+        ("cause", [x.cause for x in found]),
+    ]
+    return Table.of_columns(columns, [])
+
+
+def _numbers(report: Report, metric: Metric, scores: Sequence[Score | None]) -> list[Cell]:
+    """All with the same decimals, which give the smallest four significant digits."""
+    smallest = min((abs(x.mean) for x in scores if x and x.mean), default=1)
+    decimals = max(0, 3 - math.floor(math.log10(smallest)))
+
+    def written(value: float) -> str:
+        return f"{value:.{decimals}f}" if decimals <= 7 and abs(value) < 1e7 else f"{value:.3e}"
+
+    pairs = zip(scores, report.groups, strict=True)
+    rivals = [x.mean for x, group in pairs if x and not group.note and metric.split == "eval"]
+    best = (min if report.sign(metric) > 0 else max)(rivals) if len(rivals) > 1 else None
+    return [
+        Number(
+            written(x.mean),
+            "" if x.spread is None else written(x.spread),
+            x.mean == best,
+            x.subset is not None,
+        )
+        if x
+        else ""
+        for x in scores
     ]
 
 
-def _trials(sweep: Sweep) -> Table:
-    keys = sweep.keys()
-    table = [["trial", *keys, "state", "steps", sweep.metric, "cause"]]
-    for x in sweep.results:
-        setting = [brief(x.setting.get(key, "")) for key in keys]
-        value = "" if x.value is None else f"{x.value:.4f}"
-        table.append([str(x.trial), *setting, x.state, str(x.steps), value, x.cause])
-    return table
+def _range(values: Sequence[int]) -> str:
+    low, high = min(values), max(values)
+    return f"{low:,}" if low == high else f"{low:,} to {high:,}"

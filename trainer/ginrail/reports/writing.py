@@ -1,94 +1,74 @@
-"""A report as one HTML page that needs nothing else, or as a PNG."""
+"""A report as a file, in the format that its name ends with."""
 
-import io
-import re
-import warnings
-from collections.abc import Sequence
-from html import escape
-from typing import Any
-
-import matplotlib
-from matplotlib.figure import Figure
+from collections.abc import Callable, Sequence
 
 from ginrail.errors import UsageError, first_line
 from ginrail.paths import as_path, write_whole
-from ginrail.reports.figures import WIDTH, Curves, Effects, Text
-from ginrail.reports.runs import Run, Sweep, read_all
-from ginrail.reports.tables import Table, tables
-
-# Names stay text, and a $ in one stays a $.
-_STYLE: Any = {"svg.fonttype": "none", "text.parse_math": False, "font.size": 9}
-_HEAD = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>ginrail report</title>
-<style>
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 72em; margin: 2em auto; padding: 0 1em; }
-svg { width: 100%; height: auto; }
-div { overflow-x: auto; }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
-th, td { text-align: left; padding: 0.2em 1.2em 0.2em 0; border-bottom: 1px solid #ddd; }
-pre { white-space: pre-wrap; overflow-wrap: anywhere; background: #f5f5f5; padding: 1em; }
-</style>
-<h1>ginrail report</h1>
-"""
+from ginrail.reports import tables
+from ginrail.reports.drawing import drawn
+from ginrail.reports.figures import Curves, Effects, Text
+from ginrail.reports.ownership import SVG_MARK, is_ours
+from ginrail.reports.page import page, results_title
+from ginrail.reports.report import Report, View
+from ginrail.reports.table_formats import as_csv, as_latex, as_markdown
 
 
 def write_report(paths: Sequence[str], output: str) -> int:
-    """Returns the number of runs in it."""
+    """With the default flags. Returns the number of runs in it."""
+    report = Report(paths, View())
+    write(report, output)
+    return len(report.runs)
+
+
+def write(report: Report, output: str) -> None:
     file = as_path(output)
-    if file.suffix.lower() not in (".html", ".htm", ".png"):
-        raise UsageError(f"--output is {output}. End its name with .html or .png.")
-    runs, sweeps = read_all(paths)
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser has its own fonts.
-        content = (_picture if file.suffix.lower() == ".png" else _page)(runs, sweeps)
+    if (render := _FORMATS.get(file.suffix.lower())) is None:
+        endings = ".pdf, .svg, .csv, .md, .tex, .html or .png"
+        raise UsageError(f"--output is {output}. End its name with {endings}.")
     try:
+        # An empty file, as from mktemp, has nothing to lose.
+        if file.exists() and (old := file.read_bytes()) and not is_ours(old):
+            raise UsageError(
+                f"{file} exists, and `ginrail report` didn't write it. Remove it, or name another "
+                "--output."
+            )
+        content = render(report)
         file.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(file, content)
+        write_whole(file, content.encode(errors="replace") if isinstance(content, str) else content)
     except OSError as error:
         raise UsageError(
             f"Can't write {file}: {first_line(error)}. Name another --output."
         ) from None
-    return len(runs)
 
 
-def _picture(runs: Sequence[Run], sweeps: Sequence[Sweep]) -> bytes:
-    texts = [Text(*item) for item in tables(runs, []).items()]
-    return _drawn([Curves(runs), *map(Effects, sweeps), *texts], "png")
-
-
-def _page(runs: Sequence[Run], sweeps: Sequence[Sweep]) -> bytes:
-    sections = [("Learning curves", _svg(Curves(runs)))]
-    sections += [(f"{x.metric} against each parameter", _svg(Effects(x))) for x in sweeps]
-    sections += [(title, _table(table)) for title, table in tables(runs, sweeps).items()]
-    sections += [
-        (f"A sample of {x.name}", f"<pre>{escape(x.sample)}</pre>") for x in runs if x.sample
+def _picture(report: Report) -> bytes:
+    others = {
+        "Bindings that differ": tables.all_differences(report),
+        "Resumes": tables.resumes(report),
+    }
+    results = tables.results(report)
+    parts = [
+        *([Text(results_title(report), results)] if results.rows else []),
+        Curves(report),
+        *(Effects(sweep) for sweep in report.sweeps if sweep.keys()),
+        *(Text(title, table) for title, table in others.items() if table.rows),
     ]
-    body = "".join(f"<h2>{escape(title)}</h2>\n{content}\n" for title, content in sections)
-    return (_HEAD + body).encode(errors="replace")
+    return drawn(parts, "png")
 
 
-def _table(table: Table) -> str:
-    def row(cells: Sequence[str], tag: str) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>\n"
-
-    return (
-        f"<div><table>{row(table[0], 'th')}{''.join(row(x, 'td') for x in table[1:])}</table></div>"
-    )
+def _figure(report: Report, form: str) -> bytes:
+    if not report.plotted:
+        raise UsageError("These runs have logged nothing to draw yet. Train further first.")
+    return drawn([Curves(report, is_for_paper=True)], form)
 
 
-def _svg(part: Any) -> str:
-    return re.sub(r"(?s)\A.*?(?=<svg)|<metadata>.*?</metadata>", "", _drawn([part], "svg").decode())
-
-
-def _drawn(parts: Sequence[Any], form: str) -> bytes:
-    heights, content = [part.height for part in parts], io.BytesIO()
-    figure = Figure((WIDTH, sum(heights)), layout="constrained")
-    places = figure.subfigures(len(parts), squeeze=False, height_ratios=heights)
-    for part, place in zip(parts, places.flat, strict=True):
-        part.draw(place)
-    figure.savefig(content, format=form, dpi=90)
-    return content.getvalue()
+_FORMATS: dict[str, Callable[[Report], str | bytes]] = {
+    ".html": page,
+    ".htm": page,
+    ".png": _picture,
+    ".pdf": lambda report: _figure(report, "pdf"),
+    ".svg": lambda report: f"{SVG_MARK}\n".encode() + _figure(report, "svg"),
+    ".csv": as_csv,
+    ".md": lambda report: as_markdown(tables.results(report)),
+    ".tex": lambda report: as_latex(tables.results(report)),
+}

@@ -10,8 +10,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from ginrail.cloud import has_tpu_chips
 from ginrail.errors import UsageError
+from ginrail.parallel.cloud import one_host_settings, visible_tpu_chips
+from ginrail.parallel.gpus import visible_gpus
 
 LOG = "output.log"
 
@@ -75,7 +76,8 @@ def shares_for(workers: int, environment: Mapping[str, str]) -> list[Share]:
     if workers == 1:
         return [Share()]
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-    name, devices = _accelerators(environment)
+    chips = visible_tpu_chips(environment)
+    devices = chips or visible_gpus(environment)
     if 0 < len(devices) < workers:
         raise UsageError(f"--workers is {workers}, but there are {len(devices)} devices. Lower it.")
 
@@ -84,21 +86,9 @@ def shares_for(workers: int, environment: Mapping[str, str]) -> list[Share]:
         own = [cores[(worker * size + n) % len(cores)] for n in range(size)] if cores else []
         if not devices:
             return Share(own)
-        if name == "TPU_VISIBLE_CHIPS":
-            alone = dict.fromkeys(["TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_PROCESS_BOUNDS"], "1,1,1")
-            return Share(own, alone | {name: devices[worker]})
-        return Share(own, {name: ",".join(devices[worker * each : (worker + 1) * each])})
+        if chips:
+            return Share(own, one_host_settings(1) | {"TPU_VISIBLE_CHIPS": chips[worker]})
+        gpus = devices[worker * each : (worker + 1) * each]
+        return Share(own, {"CUDA_VISIBLE_DEVICES": ",".join(gpus)})
 
     return list(map(share, range(workers)))
-
-
-def _accelerators(environment: Mapping[str, str]) -> tuple[str, list[str]]:
-    """Counted without JAX, which would seize them."""
-    if environment.get("JAX_PLATFORMS") == "cpu":
-        return "", []
-    name, files = "CUDA_VISIBLE_DEVICES", ["nvidia[0-9]*"]
-    if has_tpu_chips():
-        name, files = "TPU_VISIBLE_CHIPS", ["accel[0-9]*", "vfio/[0-9]*"]
-    if name in environment:
-        return name, [device for device in environment[name].split(",") if device not in ("", "-1")]
-    return name, [str(n) for n, _ in enumerate(f for x in files for f in Path("/dev").glob(x))]

@@ -1,6 +1,7 @@
 """The sweep file. It is read as YAML's nodes, which keep their lines and leave 1e-3 as written."""
 
 import dataclasses
+import math
 import typing
 from pathlib import PurePath
 from typing import Annotated, Any
@@ -10,10 +11,14 @@ from annotated_types import Ge, MinLen
 
 from ginrail.config.reading import MAX_BYTES, SHIPPED, read_flag, text_of
 from ginrail.config.statements import located
+from ginrail.direction import is_higher_better
 from ginrail.errors import UsageError, did_you_mean
-from ginrail.paths import as_path
+from ginrail.paths import as_path, names_in
 from ginrail.ranges import Count, Natural, checked
 from ginrail.sweeps.space import Choices, EarlyStopping, Range, Space
+
+# How many values the whole file may list, and one range of a grid may span.
+MAX_LISTED, MAX_GRID_RANGE = 100_000, 1_000_000
 
 _OPTIONS = {
     "sampler": typing.get_type_hints(Space)["sampler"],
@@ -36,7 +41,7 @@ def read_space(name: str) -> Space:
     places = [as_path(name), as_path(SHIPPED / name), as_path(SHIPPED / "sweeps" / name)]
     path = next((path for path in places if path.exists() and not path.is_dir()), None)
     if path is None:
-        known = [file.name for place in places for file in place.parent.glob("*.y*ml")]
+        known = [x for at in places for x in names_in(at.parent) if x.endswith((".yaml", ".yml"))]
         raise UsageError(
             f"The sweep {name} doesn't exist.{did_you_mean(PurePath(name).name, known)}"
         )
@@ -52,11 +57,29 @@ def read_space(name: str) -> Space:
         ) from None
 
 
+def _expanded_size(node: Any, known: dict[int, float]) -> float:
+    """In characters, with each alias written out. One that holds itself has no end."""
+    if id(node) not in known:
+        known[id(node)] = math.inf
+        if isinstance(node, yaml.ScalarNode):
+            known[id(node)] = 1 + len(node.value)
+        else:
+            is_mapping = isinstance(node, yaml.MappingNode)
+            items = [x for pair in node.value for x in pair] if is_mapping else node.value
+            known[id(node)] = 1 + sum(_expanded_size(item, known) for item in items)
+    return known[id(node)]
+
+
 class _Reader:
     def __init__(self, path: str) -> None:
         self._path, self._places, self._count = path, dict[str, str](), 0
 
     def space(self, root: Any) -> Space:
+        if root and _expanded_size(root, {}) > MAX_BYTES:
+            raise UsageError(
+                f"{self._path}: With its aliases written out, this has over {MAX_BYTES:,} "
+                "characters, which is the limit. Cut it down."
+            )
         axes: list[Choices | Range] = []
         options: dict[str, Any] = {}
         entries = self._entries(root) if root else {}
@@ -89,12 +112,18 @@ class _Reader:
                 raise UsageError(
                     f"{self._places[axis.key]}: A grid has no ranges. List the values."
                 )
+            if axis.high - axis.low >= MAX_GRID_RANGE:
+                raise UsageError(
+                    f"{self._places[axis.key]}: This range has over {MAX_GRID_RANGE:,} values, "
+                    "which is the limit for a grid. Narrow it, or set `sampler: random`."
+                )
         if "seeds" in options and "Trainer.seed" in self._places:
             raise UsageError(f"{self._places['Trainer.seed']}: `seeds` sets this too. Drop one.")
         if "seeds" in options:
             options["seeds"] = list(dict.fromkeys(options["seeds"]))
-        if "direction" not in options and "accuracy" in options.get("metric", ""):
-            options["direction"] = "maximize"
+        options["is_direction_stated"] = "direction" in options
+        if is_higher_better(options.get("metric", "loss")):
+            options.setdefault("direction", "maximize")
         return Space(axes, self._places, **options)
 
     def _choices(self, entries: dict[str, tuple[str, Any]]) -> Choices:
@@ -144,18 +173,21 @@ class _Reader:
         entries = {}
         for key, value in node.value:
             if str(key.value) in entries:
-                raise UsageError(f"{self._where(key)}: {key.value} stands here twice. Drop one.")
+                raise UsageError(f"{self._where(key)}: {key.value} appears twice. Drop one.")
             entries[str(key.value)] = self._where(key), value
         return entries
 
     def _claim(self, where: str, key: str) -> None:
         if self._places.setdefault(key, where) is not where:
-            raise UsageError(f"{where}: {key} stands here twice. Drop one.")
+            raise UsageError(f"{where}: {key} appears twice. Drop one.")
 
     def _as_gin(self, node: Any) -> str:
         self._count += 1
-        if self._count > MAX_BYTES // 10:
-            raise UsageError(f"{self._where(node)}: The aliases here give too many values.")
+        if self._count > MAX_LISTED:
+            raise UsageError(
+                f"{self._where(node)}: The file lists over {MAX_LISTED:,} values, which is the "
+                "limit. Use a range."
+            )
         if isinstance(node, yaml.SequenceNode):
             return f"[{', '.join(map(self._as_gin, node.value))}]"
         if isinstance(node, yaml.MappingNode):

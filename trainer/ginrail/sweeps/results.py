@@ -13,7 +13,7 @@ from etils import epath
 
 from ginrail.errors import UsageError
 from ginrail.paths import write_whole
-from ginrail.training.record import require_known_format
+from ginrail.runs.record import require_known_format
 
 # Of a sweep's folder and its study.
 FORMAT_VERSION = 1
@@ -79,7 +79,7 @@ def write_results(
     for x in results:
         cells = [x.setting.get(key, "").removeprefix("'").removesuffix("'") for key in keys]
         row = [x.trial, *cells, x.seed, x.state, x.value, x.steps, x.cause, x.folder]
-        writer.writerow(map(_inert, row))
+        writer.writerow(map(inert, row))
     write_whole(folder / "results.csv", table.getvalue().encode())
     summary = {"format_version": FORMAT_VERSION, "metric": metric, "direction": direction}
     trials = {"trials": list(map(dataclasses.asdict, results))}
@@ -98,7 +98,7 @@ def read_results(folder: epath.Path) -> tuple[list[Result], str]:
         ) from None
 
 
-def _inert(cell: Any) -> Any:
+def inert(cell: Any) -> Any:
     """A spreadsheet would run a text such as @SM3 as a formula."""
     if not isinstance(cell, str) or not cell.lstrip(" ").startswith(tuple("=+-@\t\r")):
         return cell

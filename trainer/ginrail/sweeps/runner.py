@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ginrail.config.loading import load
 from ginrail.errors import Interrupted, UsageError
-from ginrail.paths import as_path, write_whole
+from ginrail.sweeps.comparable import TRIAL_CONFIG, Comparability
 from ginrail.sweeps.experiment import Experiment
 from ginrail.sweeps.local import Job, LocalExecutor
 from ginrail.sweeps.results import Result, folder_of
@@ -31,12 +31,15 @@ class _Running:
     is_pruned: bool = False
     restarts: int = 0
     step_at_restart: int = 0
+    # Whether it has begun again, since it had trained on other data.
+    is_second_try: bool = False
 
 
 @dataclass
 class Runner:
     experiment: Experiment
     study: Study
+    comparability: Comparability
     executor: LocalExecutor | SlurmExecutor
     folder: Path
     workers: int
@@ -47,6 +50,19 @@ class Runner:
     def run(self, stop_requested: Callable[[], bool]) -> None:
         """It also waits for the trials of other machines, and takes over those of one that dies."""
         self._running: dict[int, _Running] = {}
+        try:
+            if self._run(stop_requested):
+                return
+        except UsageError:
+            self._stop(list(self._running.values()))
+            raise
+        self._stop(list(self._running.values()))
+        raise Interrupted(
+            "Stopped by a signal, with the trials saved. Run the same command to resume."
+        )
+
+    def _run(self, stop_requested: Callable[[], bool]) -> bool:
+        """Returns whether the study is finished."""
         asked, results = -float("inf"), list[Result]()
         while not stop_requested():
             self.executor.keep_alive()
@@ -56,9 +72,9 @@ class Runner:
                 asked, before, results = time.monotonic(), results, self.study.results()
                 self.publish(self._live(results), before != results)
                 if all(result.state != "running" for result in results) and not self._has_more:
-                    return
+                    return True
             time.sleep(POLL_SECONDS)
-        self._stop()
+        return False
 
     def _fill(self) -> None:
         self._has_more = False
@@ -68,31 +84,39 @@ class Runner:
                 if self._start(trial, worker):
                     break
 
-    def _start(self, trial: Trial, worker: int) -> bool:
+    def _start(self, trial: Trial, worker: int, is_second_try: bool = False) -> bool:
         folder = self.folder / folder_of(trial.number)
-        folder.mkdir(parents=True, exist_ok=True)
-        # Kept, so that a trial goes on with the config that it began with.
-        config = folder / "trial.gin"
-        if not config.exists():
-            try:
-                text = self.experiment.config_text(trial.setting, trial.seed)
-            except UsageError as error:
+        self.comparability.require_same_config()
+        try:
+            text = self.experiment.config_text(trial.setting, trial.seed)
+        except UsageError as error:
+            # After an accepted change, a trial goes on with the config that it began with.
+            if not (folder / TRIAL_CONFIG).exists():
                 self.study.end(trial.number, "failed", 0, None, str(error).partition("\n")[0])
                 return False
-            write_whole(as_path(config), text.encode())
+            text = None
+        config = self.comparability.prepared_config(trial, text)
         flags = [f"--config={config}", f"--output_dir={folder}", *self.train_flags]
-        watch, job = (
-            Watch(folder, self.experiment.space.metric),
-            self.executor.start(flags, folder, worker),
+        last_step = load(config).trainer(output_dir=str(folder)).steps
+        watch = Watch(folder, self.experiment.space.metric, last_step)
+        job = self.executor.start(flags, folder, worker)
+        self._running[worker] = _Running(
+            trial, flags, last_step, watch, job, is_second_try=is_second_try
         )
-        self._running[worker] = _Running(trial, flags, load(config).trainer().steps, watch, job)
         return True
 
     def _attend(self, worker: int) -> bool:
         """Returns whether its trial has ended."""
         running = self._running[worker]
         status, watch, number = running.job.status(), running.watch, running.trial.number
-        for step, value in watch.new_evaluations():
+        evaluations = watch.new_evaluations()
+        if (evaluations or status == 0) and not self.comparability.has_right_data(number):
+            if not running.is_second_try:
+                return self._begin_again(worker)
+            self.comparability.stop_checking_data()
+        if status == UsageError.exit_status:
+            self.comparability.require_same_data()  # Or else the trial would take the blame.
+        for step, value in evaluations:
             if running.is_pruned or not self.study.should_stop(number, step, value):
                 continue
             if watch.step < running.last_step:
@@ -100,7 +124,7 @@ class Runner:
                 running.job.stop()  # It saves first, so that `eval` and `sample` work on it.
         if status is None:
             return False
-        if running.is_pruned:
+        if running.is_pruned and status != 0:
             return self._end(worker, "pruned")
         if status in (Interrupted.exit_status, -signal.SIGTERM):
             running.restarts = 1 + (
@@ -108,16 +132,23 @@ class Runner:
             )
             running.step_at_restart = watch.step
             if running.restarts > MAX_RESTARTS:
-                return self._end(worker, "failed", f"stopped {running.restarts} times with no gain")
+                return self._end(
+                    worker, "failed", f"stopped {running.restarts} times without progress"
+                )
             running.job = self.executor.start(
                 running.flags, self.folder / folder_of(number), worker
             )
             return False
-        if status or running.last_step not in watch.evaluations:
-            return self._end(
-                worker, "failed", watch.cause(status) if status else "its metric isn't finite"
-            )
+        if cause := watch.cause(status) if status else watch.lack_of_result:
+            return self._end(worker, "failed", cause)
+        self.comparability.require_same_eval_set(number)
         return self._end(worker, "complete")
+
+    def _begin_again(self, worker: int) -> bool:
+        self._stop([running := self._running[worker]])
+        del self._running[worker]
+        self.comparability.set_aside(running.trial.number)
+        return not self._start(running.trial, worker, is_second_try=True)
 
     def _end(self, worker: int, state: str, cause: str = "") -> bool:
         running = self._running.pop(worker)
@@ -129,13 +160,11 @@ class Runner:
         steps = {x.trial.number: x.watch.step for x in self._running.values()}
         return [replace(result, steps=steps.get(result.trial, result.steps)) for result in results]
 
-    def _stop(self) -> None:
-        for running in self._running.values():
+    def _stop(self, stopped: Sequence[_Running]) -> None:
+        """Asks them to save and end, and waits for that."""
+        for running in stopped:
             running.job.stop()
-        for running in self._running.values():
+        for running in stopped:
             while running.job.status() is None:
                 self.executor.keep_alive()
                 time.sleep(POLL_SECONDS)
-        raise Interrupted(
-            "Stopped by a signal, with the trials saved. Run the same command to resume."
-        )

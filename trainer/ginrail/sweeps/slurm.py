@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import signal
 import subprocess
 import time
 import uuid
@@ -13,11 +14,14 @@ import submitit
 
 from ginrail.errors import Interrupted, RunFailure, UsageError, first_line
 from ginrail.paths import as_path, write_whole
+from ginrail.signals import stop_requests
 from ginrail.sweeps.local import LOG, Job, LocalJob, Share
 
 # A job ends once the sweep's lease hasn't changed for so long. NFS can cache a file for a minute.
 LEASE_SECONDS = 90
 POLL_SECONDS = 3
+# The most that a job is warned before its time limit, which is the time that it has to save.
+WARNING_SECONDS = 120
 
 _ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "PREEMPTED"}
 _ENDED |= {"OUT_OF_MEMORY", "TIMEOUT", ""}
@@ -27,11 +31,20 @@ class SlurmExecutor:
     def __init__(self, folder: Path, options: Mapping[str, Any]) -> None:
         if not shutil.which("sbatch"):
             raise UsageError("--executor=slurm needs sbatch. Run the sweep on a login node.")
+        if {"%", "\\", "\n"} & set(str(folder)):
+            raise UsageError(
+                f"Slurm would take {folder} for a pattern of file names. Give --output_dir a path "
+                "with no %, backslash or line break."
+            )
         self._lease, self._owner = folder / "slurm" / "lease", uuid.uuid4().hex
         self._renewed = -float("inf")
         self._executor = submitit.SlurmExecutor(folder / "slurm")
+        options = {"job_name": "ginrail", "time": 60, **options}
+        is_minutes = isinstance(options["time"], int) and options["time"] > 0
+        # A quarter of a short limit, or the warning would come before the first step.
+        warning = min(WARNING_SECONDS, options["time"] * 15) if is_minutes else WARNING_SECONDS
         try:
-            self._executor.update_parameters(**{"job_name": "ginrail", "time": 60, **options})
+            self._executor.update_parameters(**{"signal_delay_s": warning, **options})
         except ValueError as error:
             raise UsageError(f"The sweep file's `slurm` is wrong: {first_line(error)}.") from None
 
@@ -82,17 +95,28 @@ class _SlurmJob:
 
 
 def run_trial(flags: Sequence[str], folder: Path, lease: Path, owner: str) -> int:
-    """On the node. Slurm's SIGTERM reaches the trial too, which saves and exits 75."""
-    job, seen, seen_at = LocalJob(flags, folder, Share()), "", time.monotonic()
-    while (status := job.status()) is None:
-        with contextlib.suppress(OSError):
-            if (now := lease.read_text()) != seen:
-                seen, seen_at = now, time.monotonic()
-        if time.monotonic() - seen_at > LEASE_SECONDS or not seen.startswith(owner):
-            job.kill()
-            return Interrupted.exit_status
-        time.sleep(0.5)
-    return status
+    """On the node. At a signal, such as the SIGUSR2 before the time limit, the trial saves.
+
+    submitit's own handler would end this process at once, and the trial with it.
+    """
+    with stop_requests() as signalled, contextlib.ExitStack() as stack:
+        warning = signal.Signals[f"SIG{submitit.JobEnvironment.USR_SIG}"]
+        stack.callback(signal.signal, warning, signal.signal(warning, lambda *_: signalled.set()))
+        job, seen, seen_at = LocalJob(flags, folder, Share()), "", time.monotonic()
+        is_stopping = False
+        while (status := job.status()) is None:
+            if signalled.is_set() and not is_stopping:
+                job.stop()
+                is_stopping = True
+            with contextlib.suppress(OSError):
+                if (now := lease.read_text()) != seen:
+                    seen, seen_at = now, time.monotonic()
+            if time.monotonic() - seen_at > LEASE_SECONDS or not seen.startswith(owner):
+                job.kill()
+                return Interrupted.exit_status
+            time.sleep(0.5)
+    # A trial that was still starting, or was killed at the limit, isn't to blame.
+    return Interrupted.exit_status if signalled.is_set() and status < 0 else status
 
 
 def _state_of(job: str) -> str:

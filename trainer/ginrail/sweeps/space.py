@@ -109,6 +109,7 @@ class Space:
     seeds: list[int | None] = field(default_factory=lambda: [None])
     early_stopping: EarlyStopping | None = None
     slurm: dict[str, Any] = field(default_factory=dict)
+    is_direction_stated: bool = False
 
     @property
     def grid_size(self) -> int:

@@ -1,7 +1,9 @@
 """Where the study lives, and the locks by which sweeps on several machines share it."""
 
 import contextlib
+import functools
 import importlib.util
+import sqlite3
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,8 +28,9 @@ class Storage:
         self._key = zlib.crc32(study.encode()) >> 1
         self._secrets: list[str] = []
         if url is None:
-            address = sqlalchemy.URL.create("sqlite", database=str(folder / "study.db"))
-            self.optuna = optuna.storages.RDBStorage(address.render_as_string())
+            # Not by a URL, in which a folder's ? or % would have a meaning.
+            connect = functools.partial(sqlite3.connect, folder / "study.db")
+            self.optuna = optuna.storages.RDBStorage("sqlite:///study.db", {"creator": connect})
             return
         address = _postgres(url)
         given = [address.password, address.query.get("password")]

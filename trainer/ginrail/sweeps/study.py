@@ -8,10 +8,10 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from ginrail.errors import UsageError
+from ginrail.runs.record import changes_between, require_known_format
 from ginrail.sweeps.results import FORMAT_VERSION, Result
 from ginrail.sweeps.space import Setting, Space
 from ginrail.sweeps.storage import Storage
-from ginrail.training.record import require_known_format
 
 _STATES = {
     "running": TrialState.RUNNING,
@@ -49,20 +49,36 @@ class Study:
             stored = self._study.user_attrs.get("ginrail") or {"format_version": FORMAT_VERSION}
             require_known_format(stored["format_version"], "The sweep's study", FORMAT_VERSION)
             old = stored.get("definition", definition) if self._trials() else definition
-            changed = [k for k in sorted(old | definition) if old.get(k) != definition.get(k)]
-            lines = [f"{k}: {old.get(k, 'unset')} -> {definition.get(k, 'unset')}" for k in changed]
-            is_new_goal = bool({"metric", "direction"} & set(changed))
-            if is_new_goal or (changed and not accept):
+            changes = changes_between(old, definition)
+            is_new_goal = bool({"metric", "direction"} & set(changes))
+            if is_new_goal or (changes and not accept):
                 keep = (
                     "" if is_new_goal else "Pass --accept_changes to add to its trials anyway, or "
                 )
+                if list(changes) == ["direction"]:
+                    keep = (
+                        f"To continue, add `direction: {old['direction']}` to the sweep file, or "
+                    )
                 raise UsageError(
                     "This sweep began with another search space, config or data:\n"
-                    + "".join(f"  {line}\n" for line in lines)
-                    + f"{keep}{'Use' if is_new_goal else 'use'} another --output_dir and --study."
+                    + "".join(f"  {line}\n" for line in changes.values())
+                    + f"{keep}{'use' if keep else 'Use'} another --output_dir and --study."
                 )
-            self._study.set_user_attr("ginrail", stored | {"definition": definition})
-        return lines
+            forgotten: dict[str, Any] = {"fingerprints": {}} if accept else {}
+            self._study.set_user_attr("ginrail", stored | {"definition": definition} | forgotten)
+        return list(changes.values())
+
+    def fingerprints(self) -> dict[str, int]:
+        """Those of the data that trials have been checked against, each with one such trial."""
+        return self._study.user_attrs["ginrail"].get("fingerprints", {})
+
+    def note_fingerprint(self, fingerprint: str, number: int) -> None:
+        with self._storage.exclusive():
+            noted = {"fingerprints": self.fingerprints() | {fingerprint: number}}
+            self._study.set_user_attr("ginrail", self._study.user_attrs["ginrail"] | noted)
+
+    def __len__(self) -> int:
+        return len(self._trials())
 
     def take(self, own: Collection[int]) -> Trial | None:
         """An interrupted trial, or else a new one; None if all have an owner or an end."""

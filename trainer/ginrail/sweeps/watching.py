@@ -7,20 +7,29 @@ from pathlib import Path
 from typing import Any
 
 from ginrail.errors import Diverged
+from ginrail.runs.metrics_log import rows_in
 from ginrail.sweeps.local import LOG
-from ginrail.training.trackers import rows_in
 
 
 class Watch:
-    def __init__(self, folder: Path, metric: str) -> None:
-        self._folder, self._metric = folder, metric
+    def __init__(self, folder: Path, metric: str, last_step: int) -> None:
+        self._folder, self._metric, self._last_step = folder, metric, last_step
+        self._last_evaluation: dict[str, Any] = {}
         self._file = self._offset = 0
         self.step = 0
         self.evaluations: dict[int, float] = {}
 
     @property
     def value(self) -> float | None:
-        return self.evaluations[max(self.evaluations)] if self.evaluations else None
+        latest = self.evaluations[max(self.evaluations)] if self.evaluations else None
+        return latest if self.lack_of_result else self._last_evaluation[self._metric]
+
+    @property
+    def lack_of_result(self) -> str:
+        """Why its last evaluation gives no value, if it doesn't. It may have finished early."""
+        if self._metric not in self._last_evaluation:
+            return f"its last evaluation has no metric '{self._metric}'"
+        return "its metric isn't finite" if self._last_evaluation[self._metric] is None else ""
 
     @property
     def steps_taken(self) -> int:
@@ -31,7 +40,12 @@ class Watch:
     def new_evaluations(self) -> list[tuple[int, float]]:
         new = []
         for row in self._new_rows():
+            if row["step"] > self._last_step:  # Someone has trained it further.
+                continue
             self.step, value = row["step"], row.get(self._metric)
+            if row["split"] == "eval":
+                is_same = self._last_evaluation.get("step") == self.step
+                self._last_evaluation = (self._last_evaluation if is_same else {}) | row
             if row["split"] == "eval" and value is not None and self.step not in self.evaluations:
                 new.append((self.step, self.evaluations.setdefault(self.step, value)))
         return new

@@ -1,5 +1,10 @@
 """The Trainer, and the losses and metrics that it reports."""
 
+from ginrail.huggingface.importing import PretrainedLM
+from ginrail.layers.lora import LoRA
+from ginrail.training.callbacks.base import Callback, Run
+from ginrail.training.callbacks.generation import GeneratedText, Samples
+from ginrail.training.callbacks.stopping import EarlyStopping
 from ginrail.training.metrics import (
     accuracy,
     binary_cross_entropy,
@@ -7,20 +12,31 @@ from ginrail.training.metrics import (
     bits_per_byte,
     bits_per_dim,
     cross_entropy,
+    cross_entropy_with_z_loss,
     negative_log_likelihood,
     smoothed_cross_entropy,
     squared_error,
 )
+from ginrail.training.trackers.wandb import WandB
 from ginrail.training.trainer import Trainer
 
 __all__ = [
+    "Callback",
+    "EarlyStopping",
+    "GeneratedText",
+    "LoRA",
+    "PretrainedLM",
+    "Run",
+    "Samples",
     "Trainer",
+    "WandB",
     "accuracy",
     "binary_cross_entropy",
     "bit_error_rate",
     "bits_per_byte",
     "bits_per_dim",
     "cross_entropy",
+    "cross_entropy_with_z_loss",
     "negative_log_likelihood",
     "smoothed_cross_entropy",
     "squared_error",

@@ -1,52 +1,72 @@
-"""The Trainer: the path of a batch from the data to the weights, and when to look and save."""
+"""The Trainer: the path of a batch from the data to the weights."""
 
 import contextlib
-import itertools
 import math
+import shlex
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, NoReturn, cast
+from dataclasses import dataclass, fields
+from typing import Any, cast
 
 import gin
 import jax
 import numpy as np
 
+from ginrail import hub
 from ginrail.core import Variables
-from ginrail.data.batches import Batch, evaluation_batches, prefetched, training_batches
-from ginrail.data.mixture import leading
-from ginrail.data.sources import Data, Source, Splits
-from ginrail.data.tokenizers import Vocabulary, vocabulary_for
-from ginrail.errors import Diverged, Interrupted, UsageError
-from ginrail.ranges import checked
-from ginrail.training import hosts
-from ginrail.training.console import say
-from ginrail.training.journal import Journal
-from ginrail.training.monitor import Monitor
-from ginrail.training.outline import Outline
-from ginrail.training.program import Program
-from ginrail.training.recipe import Checkpoint, Recipe
-from ginrail.training.record import Record, Row
-from ginrail.training.rehearsal import Rehearsal, loaded
-from ginrail.training.run_folder import RunFolder
-from ginrail.training.signals import stop_requests
-from ginrail.training.starting import Start
-from ginrail.training.state import TrainState
-from ginrail.training.step import watched
-from ginrail.training.stored import weights_in
+from ginrail.data.interface import Data, spec_of
+from ginrail.data.loading.batches import Batch, prefetched, training_batches
+from ginrail.data.tokenizers import Vocabulary
+from ginrail.errors import (
+    Diverged,
+    Interrupted,
+    RunFailure,
+    UsageError,
+    causes,
+    first_line,
+    is_out_of_memory,
+)
+from ginrail.parallel.messages import say
+from ginrail.runs.checkpoints.listing import finished_steps
+from ginrail.runs.folder import RunFolder, vocabulary_of
+from ginrail.runs.record import Record, Row
+from ginrail.runs.state import TrainState
+from ginrail.runs.stored import Checkpoint, StoredRun
+from ginrail.signals import stop_requests
+from ginrail.training.bindings import Bindings
+from ginrail.training.callbacks.base import Callback, Loop
+from ginrail.training.callbacks.checkpointing import Checkpointing, load_states
+from ginrail.training.callbacks.console import Progress
+from ginrail.training.callbacks.evaluation import Evaluation
+from ginrail.training.callbacks.logs import Logging
+from ginrail.training.callbacks.monitor import Monitor
+from ginrail.training.callbacks.profiler import Profiler
+from ginrail.training.callbacks.stopping import StopOnSignal
+from ginrail.training.compiled import CompiledSteps, products_in
+from ginrail.training.held_out import HeldOut, evaluate, load_data, named_sets
+from ginrail.training.options import Options
+from ginrail.training.stacked import StackedState
+from ginrail.training.startup.model_summary import ModelSummary
+from ginrail.training.startup.preflight import Preflight
+from ginrail.training.startup.pretrained import open_run
+from ginrail.training.startup.resuming import Startup
 from ginrail.user_code import explained
 
 
 @gin.configurable(module="ginrail")
 @dataclass(eq=False)
-class Trainer(Recipe):
+class Trainer(Options):
     """Trains `model` on `data` in the folder `output_dir`, or resumes the run that is there."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._program = Program(self, jax.devices())
+        if not all(isinstance(callback, Callback) for callback in self.callbacks):
+            raise UsageError("Trainer.callbacks must each subclass ginrail.training.Callback.")
+        self._bindings = Bindings.current()
+        self._as_built = {field.name: getattr(self, field.name) for field in fields(self)}
+        self._compiled = CompiledSteps(self, jax.devices())
         self._record = Record()
-        self._state: TrainState | None = None
-        self._rehearsed: Rehearsal | None = None
+        self._state: StackedState | None = None
+        self._preflight: Preflight | None = None
 
     @property
     def step(self) -> int:
@@ -57,171 +77,215 @@ class Trainer(Recipe):
     def variables(self) -> Variables:
         """As last trained or restored, and averaged if there is an `ema_decay`."""
         state = self._restored()
-        return state.variables if self.ema_decay is None else state.averaged()
+        if self.ema_decay is None:  # The checkpoint may have an average all the same.
+            state = state.with_parts([part._replace(average=None) for part in state.parts])
+        return state.averaged()
 
     @property
     def vocabulary(self) -> Vocabulary:
         """What turns text into this run's tokens and back."""
 
-        def lost() -> NoReturn:
-            raise UsageError(f"{self.output_dir} has no trained tokenizer. Train there first.")
-
-        tokenizer = getattr(leading(self.data), "tokenizer", None) or lost()
-        return vocabulary_for(tokenizer, RunFolder(self.output_dir).kept(), lost)[0]
+        return vocabulary_of(
+            spec_of(self.data).tokenizer, RunFolder(self.output_dir).artifacts(), self.output_dir
+        )
 
     @property
     def nontrainable_params(self) -> dict[str, float]:
         """The schedules' entries for the current update, or for the first."""
-        return self._record.entries or self._program.controls.entries([], 1)
+        if self._record.entries or self._record.step:
+            return self._record.entries
+        with self._bindings.active():
+            return self._compiled.nontrainable.entries([], 1)
 
     def update_model_state(self, key: str, value: Any) -> Any:
         """The value that the state `key` has in the current update. A subclass can extend it."""
-        name, entries = self._program.controls.entry_for(key), self.nontrainable_params
+        name, entries = self._compiled.nontrainable.entry_for(key), self.nontrainable_params
         return np.full(value.shape, entries[name], value.dtype) if name in entries else value
 
     def restore(self, checkpoint: Checkpoint = "latest") -> None:
         """Reads the weights of 'latest', 'best' or a step, for `variables` and `evaluate`."""
-        checkpoint = checked("The checkpoint", checkpoint, Checkpoint)
-        folder = RunFolder(self.output_dir)
-        self._state, self._record = weights_in(folder, self._program.layout, checkpoint)
+        with self._in_context():
+            stored = open_run(self, self._compiled.layout, checkpoint)
+        self._state, self._record = StackedState(stored.state), stored.record
 
     def train(self, accept_changes: bool = False, profile: tuple[int, int] | None = None) -> Row:
         """Trains up to `steps`, and returns the last evaluation.
 
-        `accept_changes` lets it resume with a config or data that change what is learnt.
-        `profile` names the first and the last step of a trace.
+        Args:
+            accept_changes: lets it resume with a config or data that change what is learnt.
+            profile: the first and the last step of a trace.
         """
+        if str(self.output_dir).startswith(hub.PREFIX):
+            raise UsageError(f"{self.output_dir} can't hold a run. Name it in Trainer.init_from.")
         folder = RunFolder(self.output_dir)
-        with stop_requests() as stop:
-            start = Start(self, self._program, self._rehearsed or Rehearsal.of(self, self._program))
-            self._rehearsed, splits = None, start.splits
+        with stop_requests() as signalled, self._in_context():
+            preflight, self._preflight = self._preflight or Preflight.of(self, self._compiled), None
+            startup = Startup(self, self._compiled, preflight, config_of_trainer(self))
+            del preflight  # It may hold pretrained weights.
             with folder.claimed():
-                self._state, self._record = start.in_folder(folder, accept_changes)
-                if self.step < self.steps or (splits.eval and not self._record.is_evaluated):
-                    journal = Journal(self, folder, self._record, splits.unit, profile)
-                    with journal.opened():
-                        finished = self._run(splits, journal, stop.is_set)
-                    if not finished:
-                        raise Interrupted(
-                            f"Stopped by a signal, with step {self.step} saved. "
-                            "Run the same command to resume."
-                        )
+                self._state, self._record = startup.restore_or_initialize(folder, accept_changes)
+                load_states(self.callbacks, self._record.callbacks)
+                loop = self._new_loop(folder, startup, signalled.is_set, profile)
+                if not loop.is_finished or (startup.held_out and not self._record.is_evaluated):
+                    with _advice_on_divergence(loop):
+                        self._run(loop)
         result = self._record.last_evaluation or {"step": self.step}
         if not math.isfinite(result.get("loss", 0)):
-            raise Diverged(f"The held-out loss at step {self.step} is not finite.")
+            with _advice_on_divergence(loop):
+                raise Diverged(
+                    f"The held-out loss at step {self.step} is not finite. Lower the learning rate."
+                )
         return result
 
     def evaluate(self, data: Data | None = None) -> Row:
-        """The metrics on the held-out split, or on all of `data` if that is other data."""
-        variables = self.variables
-        splits = loaded(data or self.data, RunFolder(self.output_dir).kept())
-        source = splits.eval
-        if splits.fingerprint != self._record.fingerprint:
-            source = splits.whole or splits.eval
-            part = "all" if splits.whole else "the held-out split"
-            say(f"This isn't the data that the run trained on. Evaluating {part} of it.")
-        if source is None:
-            raise UsageError("The data has no held-out split to evaluate. Give it one.")
-        with self._held_out(source, splits, limit=None) as batches:
-            first = next(batches)
-            outline = Outline.of(self, first.inputs)
-            outline.require_weights(variables)
-            outline.require_range(splits, first)
-            metrics = self._program.evaluate(variables, itertools.chain([first], batches))
-        return {"step": self.step, **metrics}
+        """The metrics on the held-out split and `eval_sets`, or on all of other `data`."""
+        variables, steps = self.variables, self._compiled
+        with self._in_context():
+            kept = RunFolder(self.output_dir).artifacts_of(self._record)
+            splits = load_data(data or self.data, kept)
+            steps.artifacts, source = splits.kept, splits.eval
+            if splits.fingerprint == self._record.fingerprint:
+                sets = named_sets(self, splits.kept, None)
+            else:
+                sets, source = [], splits.whole or splits.eval
+                part = "all" if splits.whole else "the held-out split"
+                if self._record.fingerprint:
+                    say(f"This isn't the data that the run trained on. Evaluating {part} of it.")
+            if not (sets := [HeldOut("", source, splits), *sets] if source else sets):
+                raise UsageError("The data has no held-out split to evaluate. Give it one.")
+            first = next(sets[0].batches(steps.host_shard()))
+            summary = ModelSummary.of(self, first.inputs)
+            summary.require_weights(variables)
+            summary.require_range(splits, first)
+            variables = steps.with_current_terms(variables, first)
+            return {"step": self.step, **evaluate(steps, variables, sets)}
 
-    def _run(self, splits: Splits, journal: Journal, stop_requested: Callable[[], bool]) -> bool:
-        """Returns whether it got to the end."""
-        record, program = self._record, self._program
-        monitor = Monitor(record, watched(self, self.variables), self.max_skipped, splits.unit)
+    def _new_loop(
+        self,
+        folder: RunFolder,
+        startup: Startup,
+        is_signalled: Callable[[], bool],
+        profile: tuple[int, int] | None,
+    ) -> Loop:
+        record, state, splits = self._record, self._restored(), startup.splits
+        callbacks = [
+            *self.callbacks,
+            StopOnSignal(is_signalled),
+            Logging(),
+            Profiler(profile),
+            Progress(splits.unit),
+            Evaluation(startup.held_out, is_signalled),
+            Checkpointing(startup.is_saved, record.is_evaluated),
+        ]
+        monitor = Monitor(record, self, self._compiled, state, splits.unit)
+        return Loop(self, folder, self._compiled, splits, record, state, monitor, callbacks)
 
-        def poll() -> Callable[[], list[bool]]:
-            return hosts.poll(program.layout, lambda: [stop_requested(), journal.is_overdue()])
-
-        def is_due(every: int) -> bool:
-            return record.step > 0 and (record.step % every == 0 or record.step >= self.steps)
-
-        batches = training_batches(splits, program.share(), self.seed, record.position)
-        stop = save = False
-        with prefetched(batches) as batches:
-            while True:
-                # At the top, since a signal may have cut short the evaluation of a resumed step.
-                if splits.eval and is_due(self.eval_every) and not record.is_evaluated and not stop:
-                    with monitor.paused():
-                        save |= self._evaluate(splits.eval, splits, journal, poll)
-                    stop = not record.is_evaluated
-                if stop or save or is_due(self.checkpoint_every):
-                    with monitor.paused():
-                        journal.save(self._restored())
-                if stop or record.step >= self.steps:
-                    return not stop
-
-                journal.profiler.before(record.step + 1, monitor.paused)
-                with monitor.waiting_for_input():
+    def _run(self, loop: Loop) -> None:
+        record, shard = loop.record, self._compiled.host_shard()
+        batches = training_batches(loop.splits, shard, self.seed, record.position)
+        with prefetched(batches) as batches, loop.started():
+            while not loop.is_finished and not loop.should_stop:
+                loop.call("before_step")
+                with loop.monitor.waiting_for_input():
                     batch, record.position = next(batches)
-                wishes = poll()
-                self._update(batch, monitor)
-                stop, save = wishes()
-                journal.advance()
-                if is_due(self.log_every):
-                    journal.log("train", record.entries | monitor.row())
+                self._update(loop, batch)
+                loop.call("after_step")
+        if loop.should_stop:
+            raise Interrupted(
+                f"Stopped by a signal, with step {self.step} saved. Run the same command to resume."
+            )
+        if record.finished_by:
+            say(f"Finished at step {self.step}, since {record.finished_by}.")
 
-    def _update(self, batch: Batch, monitor: Monitor) -> None:
-        record, state = self._record, self._restored()
+    def _update(self, loop: Loop, batch: Batch) -> None:
+        record, model_state = loop.record, loop.state.rest.variables.state
         record.step += 1
-        record.entries = self._program.controls.entries(record.history, record.step)
-        state = state.with_model_state(
-            {key: self.update_model_state(key, x) for key, x in state.variables.state.items()}
+        record.entries = self._compiled.nontrainable.entries(record.history, record.step)
+        state = loop.state.with_model_state(
+            {key: self.update_model_state(key, x) for key, x in model_state.items()}
         )
-        self._state, report = self._program.update(
-            state, record.step, record.entries, batch, while_compiling=monitor.paused
+        loop.state, outputs, flops = self._compiled.update(
+            state, record.step, record.entries, batch, lambda: _compiling(loop, batch)
         )
-        monitor.add(record.step, report)
+        self._state = loop.state
+        loop.monitor.add(record.step, outputs, flops)
 
-    def _evaluate(self, source: Source, splits: Splits, journal: Journal, poll: Any) -> bool:
-        """Returns whether the step is the best so far. After a signal, it notes nothing."""
-
-        def unless_stopped(batches: Iterator[Batch]) -> Iterator[Batch]:
-            for batch in batches:
-                wishes = poll()
-                yield batch
-                if wishes()[0]:
-                    raise InterruptedError
-
+    @contextlib.contextmanager
+    def _in_context(self) -> Iterator[None]:
         try:
-            with self._held_out(source, splits, self.eval_examples) as batches:
-                metrics = self._program.evaluate(self.variables, unless_stopped(batches))
-        except InterruptedError:
-            return False
-        journal.log("eval", metrics)
-        row = {"step": self.step, **metrics}
-        if self.step % self.eval_every == 0:
-            self._record.history.append(row)
-        return self._record.note_evaluation(row, self.best_metric, self.higher_is_better)
+            with self._bindings.active(), products_in(self.matmul_precision):
+                yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            *_, root = causes(error)
+            raise RunFailure(
+                f"Out of memory: {first_line(root)}.\n"
+                "Lower Trainer.batch_size or the length, raise Trainer.microbatches, or set "
+                "Trainer.precision = 'bfloat16' or Trainer.sharded = True. `ginrail plan` says "
+                "what a step needs."
+            ) from error
 
-    def _held_out(
-        self, source: Source, splits: Splits, limit: int | None
-    ) -> contextlib.AbstractContextManager[Iterator[Batch]]:
-        share = self._program.share(round_up=True)
-        return prefetched(evaluation_batches(source, splits.input_name, share, limit))
-
-    def _restored(self) -> TrainState:
+    def _restored(self) -> StackedState:
         if self._state is None:
             self.restore()
-        return cast(TrainState, self._state)
+        return cast(StackedState, self._state)
 
 
-# For the commands. They aren't methods, which would make them part of the permanent interface.
+@contextlib.contextmanager
+def _compiling(loop: Loop, batch: Batch) -> Iterator[None]:
+    with loop.monitor.paused():
+        say(f"Compiling the training step, for targets of {list(batch.target.shape)} on each host.")
+        yield
 
 
-def rehearse(trainer: Trainer) -> Rehearsal:
+@contextlib.contextmanager
+def _advice_on_divergence(loop: Loop) -> Iterator[None]:
+    try:
+        yield
+    except Diverged as error:
+        # The update before the first skipped one may be what ruined the weights.
+        suspect = loop.record.step - loop.record.skipped_in_a_row
+        if healthy := [step for step in finished_steps(loop.folder.checkpoints) if step < suspect]:
+            binding = shlex.quote(
+                f"--gin.Trainer.branch_from={loop.folder.checkpoints}/{healthy[-1]}"
+            )
+            error.add_note(
+                f"To continue from step {healthy[-1]}, the last healthy checkpoint, make that "
+                f"change and add {binding} and a new --output_dir."
+            )
+        raise
+
+
+# These aren't methods, which would make them part of the permanent interface.
+
+
+def preflight_of(trainer: Trainer) -> Preflight:
     """Loads the data and traces the model in both modes. Nothing is compiled or written."""
-    if trainer._rehearsed is None:
-        rehearsal = trainer._rehearsed = Rehearsal.of(trainer, trainer._program)
-        with explained("The model can't be evaluated"):
-            trainer._program.trace_evaluation(rehearsal.shapes, rehearsal.batch)
-    return trainer._rehearsed
+    if trainer._preflight is None:
+        with trainer._in_context():
+            preflight = trainer._preflight = Preflight.of(trainer, trainer._compiled)
+            with explained("The model can't be evaluated"):
+                trainer._compiled.trace_evaluation(preflight.shapes, preflight.batch)
+    return trainer._preflight
 
 
-def record_of(trainer: Trainer) -> Record:
-    return trainer._record
+def snapshot_of(trainer: Trainer) -> StoredRun:
+    """The run as a checkpoint of this moment would have it."""
+    state, folder = TrainState(trainer.variables), RunFolder(trainer.output_dir)
+    return StoredRun(state, trainer._record, folder.artifacts_of(trainer._record))
+
+
+def bindings_of(trainer: Trainer) -> Bindings:
+    return trainer._bindings
+
+
+def config_of_trainer(trainer: Trainer) -> str:
+    """Its bindings, and what Python code has set in their place."""
+    passed = {
+        name: value
+        for name, built in trainer._as_built.items()
+        if (value := getattr(trainer, name)) is not built or name in vars(trainer)["_passed"]
+    }
+    observers = {"output_dir", "metrics", "trackers", "eval_sets"}
+    return trainer._bindings.config_file({k: x for k, x in passed.items() if k not in observers})

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from ginrail.core import random_bits
 from ginrail.core.keys import stir
-from ginrail.layers.attention.gathered import HIDDEN, unit_length
+from ginrail.layers.attention.gathered import MASK_VALUE, unit_length
 from ginrail.layers.dropout import drop
 
 # On a CPU a tile should fit in the cache. An accelerator wants few, large steps.
@@ -47,6 +47,10 @@ class Line(NamedTuple):
     rows: jax.Array  # [heads, slots]: the row in each slot
     reach: jax.Array  # [heads, slots]: how many slots before it belong to its group
     slots: jax.Array  # [heads, rounds, rows]: the slot of each row
+
+    def is_first(self, shape: Sequence[int]) -> jax.Array:
+        """[batch, length, heads]: whether a token opens its group in every round."""
+        return (jax.vmap(_take)(self.reach, self.slots) == 0).all(1).T.reshape(shape[:3])
 
 
 # A head's number and its line.
@@ -163,7 +167,7 @@ class _Head(NamedTuple):
 
     def scores(self, tile: _Tile, queries: jax.Array, keys: Sequence[jax.Array]) -> jax.Array:
         is_seen = self.band.gaps() <= tile.reach[..., None]
-        return jnp.where(is_seen, _fold(self.band, queries, keys), HIDDEN)
+        return jnp.where(is_seen, _fold(self.band, queries, keys), MASK_VALUE)
 
     def dropped(self, tile: _Tile, square: jax.Array) -> jax.Array:
         if self.noise is None:
@@ -186,9 +190,9 @@ class _Head(NamedTuple):
         shares = [jnp.exp(p - peak) for p in peaks]
         total = sum(share * t for share, t in zip(shares, totals, strict=True))
         out = sum((share / total)[:, None] * m for share, m in zip(shares, mixed, strict=True))
-        alone = peak == HIDDEN
+        alone = peak == MASK_VALUE
         # A lone query's huge log-sum-exp makes all its weights 0 in the backward pass.
-        log_total = jnp.where(alone, -HIDDEN, peak + jnp.log(total))
+        log_total = jnp.where(alone, -MASK_VALUE, peak + jnp.log(total))
         return jnp.where(alone[:, None], self.part(self.v), out), log_total
 
     def pull_back(
@@ -216,7 +220,7 @@ class _Head(NamedTuple):
         nothing = jnp.zeros((1, self.band.width, self.q.shape[-1]), jnp.float32)
         _, tiled = jax.lax.scan(visit, (nothing, nothing), self.tiles(slots), reverse=True)
         d_q, d_k, d_v = jax.tree.map(lambda g: functools.reduce(jnp.add, self.by_row(g)), tiled)
-        return d_q, d_k, d_v + jnp.where(log_total[:, None] == -HIDDEN, self.part(d_out), 0)
+        return d_q, d_k, d_v + jnp.where(log_total[:, None] == -MASK_VALUE, self.part(d_out), 0)
 
 
 def _forward(

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from ginrail.core import child
-from ginrail.layers.attention.dot_product import exact_attention
+from ginrail.layers.attention.kernels import xla
+from ginrail.layers.attention.kernels.mask import AttentionMask
 from ginrail.layers.attention.self_attention import head_size
 from ginrail.layers.dense import Dense
 from ginrail.layers.dropout import active_rate
-from ginrail.ranges import Count, Rate
+from ginrail.ranges import Count, MayChange, Rate
 
 KeysAndValues = tuple[jax.Array, jax.Array]
 
@@ -20,12 +21,18 @@ class CrossAttention:
     """[batch, length, features] sees `memory` [batch, its length, ...] where `mask` is true.
 
     Decoding calls `project` once and `attend` for each token.
+
+    Args:
+        n_heads: the number of heads.
+        d_head: the size of each. By default the memory's width over `n_heads`.
+        dropout: the rate of dropout on the attention weights.
+        chunk_size: how many positions' scores are held at once.
     """
 
     n_heads: Count = 4
     d_head: Count | None = None
     dropout: Rate | None = None
-    chunk_size: Count = 512
+    chunk_size: MayChange[Count] = 512
 
     def __call__(self, x: jax.Array, memory: jax.Array, mask: jax.Array | None = None) -> jax.Array:
         return self.attend(x, self.project(memory), mask)
@@ -39,9 +46,9 @@ class CrossAttention:
     ) -> jax.Array:
         k, v = memory
         q = self._heads("query", x, k.shape[-1]) * k.shape[-1] ** -0.5
-        seen = jnp.ones((1, 1, 1), bool) if mask is None else mask[:, None] != 0
+        ids = None if mask is None else (jnp.ones(x.shape[:2], bool), mask != 0)
         rate = active_rate("attention_dropout_rate", self.dropout)
-        y = exact_attention(q, k, v, lambda _: seen, rate, self.chunk_size)
+        y = xla.attend(q, k, v, AttentionMask(segment_ids=ids), rate, self.chunk_size)
         return child("output", Dense(x.shape[-1], bias=False))(y.reshape(*x.shape[:2], -1))
 
     def _heads(self, name: str, x: jax.Array, d_head: int) -> jax.Array:

@@ -1,19 +1,27 @@
 """Attention to a sliding window."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
+from ginrail.core import splittable
 from ginrail.layers.attention.banded import Band, Noise, banded_attention, line_up
-from ginrail.layers.attention.gathered import attend_to_recent
+from ginrail.layers.attention.gathered import attend_to_recent, fill_ring
+from ginrail.layers.attention.self_attention import FillsCache
 from ginrail.ranges import Count, Rate
 
 
+@splittable
 @dataclass(frozen=True)
-class LocalAttention:
-    """A query sees the last `window` tokens, itself included."""
+class LocalAttention(FillsCache):
+    """Causal attention in a sliding window, as a pattern for `SelfAttention`.
+
+    Args:
+        window: how many tokens a query sees, itself included.
+        dropout: the rate of dropout on the attention weights.
+    """
 
     window: Count = 64
     dropout: Rate | None = None
@@ -36,3 +44,7 @@ class LocalAttention:
 
     def decode(self, q: jax.Array, k: jax.Array, v: jax.Array, position: jax.Array) -> jax.Array:
         return attend_to_recent(q, k, v, position, self.window)
+
+    def _fill_cache(self, q: jax.Array, k: jax.Array, v: jax.Array, length: Any) -> None:
+        fill_ring("keys", k, length)
+        fill_ring("values", v, length)

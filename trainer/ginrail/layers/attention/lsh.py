@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
-from ginrail.core import remember, set_state, state
+from ginrail.core import remember, set_state, splittable, state
 from ginrail.core.keys import stir
+from ginrail.core.prefill import fill_cache
 from ginrail.errors import UsageError
 from ginrail.layers.attention import hashing
 from ginrail.layers.attention.banded import (
@@ -20,21 +21,33 @@ from ginrail.layers.attention.banded import (
     banded_scores,
     line_up,
 )
-from ginrail.layers.attention.gathered import HIDDEN, cached, mix, scores_of
+from ginrail.layers.attention.gathered import MASK_VALUE, cached, fill_ring, mix, scores_of
 from ginrail.layers.attention.published import attend_in_sorted_chunks
+from ginrail.layers.attention.self_attention import FillsCache
 from ginrail.layers.dropout import drop
 from ginrail.ranges import Count, Rate
 
 
+@splittable
 @dataclass(frozen=True)
-class LSHAttention:
-    """In each of `n_hashes` rounds, a query sees the previous `chunk_len` tokens of its bucket.
+class LSHAttention(FillsCache):
+    """Reformer's attention by locality-sensitive hashing, as a pattern for `SelfAttention`.
 
-    That set depends on the prefix alone, so nothing leaks from later tokens or padding, and
-    decoding is exact. One softmax spans the rounds. With `hard_k`, it spans only the query's k
-    best distinct keys. A token attends to itself only when it sees nothing else.
+    In each round of hashing, a query sees the previous `chunk_len` tokens of its bucket. That set
+    depends on the prefix alone, so nothing leaks from later tokens or padding, and decoding is
+    exact. One softmax spans the rounds. A token attends to itself only when it sees nothing else.
 
-    `published` gives the paper's form, which does leak, and has no `hard_k` and no decoding.
+    Args:
+        n_buckets: the number of buckets, or a list of its factors. About length / `chunk_len` is a
+            good start.
+        n_hashes: the number of rounds. No weight depends on it, so evaluation can use more.
+        chunk_len: how many tokens a query sees in each round.
+        hard_k: keeps only so many of the query's best distinct keys.
+        dropout: the rate of dropout on the attention weights.
+        published: gives the paper's form, which does leak, and has no `hard_k`, `next_values` or
+            decoding.
+        next_values: whether a key brings the value of the token after it. Keys are queries here, so
+            a query finds earlier contexts like its own, and this tells it how they went on.
     """
 
     n_buckets: Count | Sequence[Count] = 32
@@ -43,6 +56,7 @@ class LSHAttention:
     hard_k: Count | None = None
     dropout: Rate | None = None
     published: bool = False
+    next_values: bool = False
     shares_keys: ClassVar[bool] = True
 
     def attend(
@@ -54,13 +68,19 @@ class LSHAttention:
         rate: jax.Array | None,
     ) -> jax.Array:
         if self.published:
-            if self.hard_k is not None:
-                raise UsageError("The published form of LSH has no hard_k. Unset one of the two.")
+            if self.hard_k is not None or self.next_values:
+                option = "next_values" if self.next_values else "hard_k"
+                raise UsageError(
+                    f"The published form of LSH has no {option}. Unset one of the two."
+                )
             return attend_in_sorted_chunks(q, k, v, self._sort(q)[0], mask, self.chunk_len, rate)
         band, line = Band(self.chunk_len, nearest=1), self._line_up(q, mask)
         noise = None if rate is None else Noise.shared_across_chunks(q, band, rate)
+        # A key stands before its query, so the token after it is the query at the latest.
+        brought = jnp.roll(v, -1, 1) if self.next_values else v
         if self.hard_k is None:
-            return banded_attention(band, q, None, v, line, noise)
+            y = banded_attention(band, q, None, brought, line, noise)
+            return jnp.where(line.is_first(q.shape)[..., None], v, y) if self.next_values else y
         best = remember(lambda: self._best(*banded_scores(band, jax.lax.stop_gradient(q), line)))
         queries, keys, values = (x.reshape(-1, x.shape[-1]) for x in (q, k, v))
         weights = jax.nn.softmax(scores_of(queries, keys[best], best >= 0))
@@ -68,7 +88,8 @@ class LSHAttention:
             weights = drop(
                 weights, stir(noise.bits.reshape(-1, 1), jnp.arange(self.hard_k)), noise.rate
             )
-        return jnp.where(best[:, :1] >= 0, mix(weights, values[best]), values).reshape(v.shape)
+        y = mix(weights, brought.reshape(values.shape)[best])
+        return jnp.where(best[:, :1] >= 0, y, values).reshape(v.shape)
 
     def decode(self, q: jax.Array, k: jax.Array, v: jax.Array, position: jax.Array) -> jax.Array:
         if self.published:
@@ -86,8 +107,31 @@ class LSHAttention:
         if self.hard_k is not None:
             seen = self._best(scores_of(q, at(seen)[0], seen >= 0), seen)
         keys, values = at(seen)
+        if self.next_values:
+            values = at(seen + 1)[1]
         weights = jax.nn.softmax(scores_of(q, keys, seen >= 0))
         return jnp.where((seen >= 0).any(-1, keepdims=True), mix(weights, values), v)
+
+    def _fill_cache(self, q: jax.Array, k: jax.Array, v: jax.Array, length: Any) -> None:
+        fill_ring("keys_and_values", jnp.concatenate([k, v], -1), length)
+        count, rotation = (
+            math.prod(self._factors),
+            hashing.rotations(self.n_hashes, q.shape[-1], self._factors),
+        )
+        buckets = hashing.buckets_of(q, rotation, self._factors).transpose(1, 3, 0, 2)
+        # The padding has a bucket of its own, after the others.
+        buckets = jnp.where(jnp.arange(q.shape[1]) < length, buckets, count)
+        order, buckets = hashing.sort_by_bucket(buckets, count + 1)
+
+        def latest_members(order: jax.Array, buckets: jax.Array) -> jax.Array:
+            edges = jnp.searchsorted(buckets, jnp.arange(count + 1))[:, None]
+            ranks = edges[1:] + jnp.arange(-self.chunk_len, 0)
+            return jnp.where(ranks >= edges[:-1], order[jnp.maximum(ranks, 0)], -1)
+
+        fill_cache(
+            "members",
+            lambda _: jnp.vectorize(latest_members, signature="(t),(t)->(b,c)")(order, buckets),
+        )
 
     @property
     def _factors(self) -> tuple[int, ...]:
@@ -130,7 +174,7 @@ class LSHAttention:
 
         def take_best(scores: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
             best = jnp.take_along_axis(ids, scores.argmax(-1, keepdims=True), -1)
-            found = jnp.where(scores.max(-1) > HIDDEN, best[..., 0], -1)
-            return jnp.where(ids == best, HIDDEN, scores), found
+            found = jnp.where(scores.max(-1) > MASK_VALUE, best[..., 0], -1)
+            return jnp.where(ids == best, MASK_VALUE, scores), found
 
         return jnp.moveaxis(jax.lax.scan(take_best, scores, length=self.hard_k)[1], 0, -1)

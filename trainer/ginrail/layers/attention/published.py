@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from ginrail.core import random_bits
-from ginrail.layers.attention.gathered import HIDDEN
+from ginrail.core.keys import bits_at, coordinates
+from ginrail.layers.attention.gathered import MASK_VALUE
 from ginrail.layers.dropout import drop
 
 
@@ -37,10 +37,11 @@ def attend_in_sorted_chunks(
         groups = jnp.broadcast_to(mask[..., None], (batch, length, heads))
         visible &= at(groups, keys)[..., None, :] == at(groups, queries)[..., None]
     scores = jnp.einsum("...id,...jd->...ij", at(q, queries), at(k, keys))
-    scores = jnp.where(visible, scores.astype(jnp.float32), HIDDEN)
+    scores = jnp.where(visible, scores.astype(jnp.float32), MASK_VALUE)
     weights, log_totals = jax.nn.softmax(scores), jax.nn.logsumexp(scores, -1, keepdims=True)
     if rate is not None:
-        weights = drop(weights, random_bits((batch, heads, 1, chunk_len, 2 * chunk_len)), rate)
+        indices = coordinates((batch, heads, 1, chunk_len, 2 * chunk_len), heads_axis=1)
+        weights = drop(weights, bits_at(indices), rate)
     mixed = jnp.einsum("...ij,...jd->...id", weights.astype(v.dtype), at(v, keys))
 
     rank = jnp.argsort(order)[..., None]
@@ -51,4 +52,4 @@ def attend_in_sorted_chunks(
         for x in (mixed, log_totals)
     )
     merged = (jax.nn.softmax(log_totals, 0) * mixed).sum(0)
-    return jnp.where(log_totals.max(0) > HIDDEN / 2, merged, v).astype(v.dtype)
+    return jnp.where(log_totals.max(0) > MASK_VALUE / 2, merged, v).astype(v.dtype)

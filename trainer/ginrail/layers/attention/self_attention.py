@@ -1,17 +1,23 @@
 """The projections around an attention pattern."""
 
+import abc
+import math
 from dataclasses import dataclass
-from typing import ClassVar, Protocol, runtime_checkable
+from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 
 import jax
 
-from ginrail.core import child, mode
+from ginrail.core import Layer, child, mode, splittable
+from ginrail.core.prefill import prompt_length
+from ginrail.core.sequences import on_whole_sequences, require_splittable, sequence_parts
+from ginrail.core.structure import structure
 from ginrail.core.variables import Initializer
 from ginrail.errors import UsageError
-from ginrail.layers.attention.gathered import unit_length
+from ginrail.layers.attention.gathered import unit_length, with_heads
+from ginrail.layers.attention.rotary import Rotary
 from ginrail.layers.dense import FAN_IN, Dense
 from ginrail.layers.dropout import active_rate
-from ginrail.layers.positions import positions, rotate
+from ginrail.layers.positions import positions
 from ginrail.ranges import Count
 
 
@@ -39,46 +45,109 @@ class Pattern(Protocol):
         """One position, without the length axis, from caches in the state."""
 
 
+class SharesKeyHeads:
+    """A pattern that takes fewer key and value heads than query heads. Others get them repeated."""
+
+
+class FillsCache(abc.ABC):
+    """A pattern that reads a prompt in one pass. Others read it a token at a time."""
+
+    @abc.abstractmethod
+    def _fill_cache(self, q: jax.Array, k: jax.Array, v: jax.Array, length: Any) -> None:
+        """Leaves the state that `decode` would, after the first `length` tokens."""
+
+
+AttentionBias = Literal["none", "qkv", "all"]
+
+
+@splittable
 @dataclass(frozen=True)
 class SelfAttention:
-    """[batch, length, features] -> the same.
+    """Multi-head self-attention: [batch, length, features] -> the same.
 
-    A token sees only tokens with its own value in `mask` [batch, length]. So False, or 0, marks
-    padding at either end, and the numbers 1, 2, ... keep packed documents apart.
+    A token sees only tokens with its own value in the optional `mask` [batch, length]. So False, or
+    0, marks padding at either end, and the numbers 1, 2, ... keep packed documents apart.
+
+    Args:
+        pattern: which keys a query sees: `DotProductAttention`, `LocalAttention`, `LSHAttention` or
+            your own.
+        n_heads: the number of query heads.
+        d_head: the size of each. By default the input's width over `n_heads`.
+        rotary: whether queries and keys have rotary positions, or a `Rotary` with their settings.
+        init, output_init: the initializers of the input projections and of the output's.
+        n_kv_heads: heads of keys and values, for grouped-query attention. It must divide `n_heads`,
+            which is its default.
+        qk_norm: a norm for each head's queries and keys, before the rotary positions.
+        bias: which projections have one: `'none'`, `'qkv'`, or `'all'` with the output's.
     """
 
     pattern: Pattern
     n_heads: Count = 4
     d_head: Count | None = None
-    rotary: bool = False
+    rotary: bool | Rotary = False
     init: Initializer = FAN_IN
     output_init: Initializer = FAN_IN
+    n_kv_heads: Count | None = None
+    qk_norm: Layer | None = None
+    bias: AttentionBias = "none"
 
     def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
         batch, length, features = x.shape
         if mask is not None and (mask.shape != (batch, length) or mode() == "decode"):
             raise UsageError(f"The mask must be [{batch}, {length}], and decoding takes none.")
-        d_head = head_size(features, self.n_heads, self.d_head)
         where = positions(length)
-
-        def project(name: str, rotary: bool) -> jax.Array:
-            y = child(name, Dense(self.n_heads * d_head, False, self.init))(x)
-            y = y.reshape(batch, length, self.n_heads, d_head)
-            return rotate(y, where) if rotary else y
-
-        q, v = project("query", self.rotary), project("value", False)
-        if self.pattern.shares_keys:
-            k = unit_length(q)  # which scales the scores as 1 / sqrt(d_head) would
-        else:
-            q, k = q * d_head**-0.5, project("key", self.rotary)
+        q, k, v = self._project(x, where)
         rate = active_rate("attention_dropout_rate", self.pattern.dropout)
-        if mode() == "decode":
-            y = self.pattern.decode(q[:, 0], k[:, 0], v[:, 0], where[0])
-        else:
-            y = self.pattern.attend(q, k, v, mask, rate)
-        return child("output", Dense(features, False, self.output_init))(
-            y.reshape(batch, length, -1)
+        require_splittable(self.pattern)
+        structure().heads.add(self.n_heads)
+
+        def attend(q: jax.Array, v: jax.Array, *rest: Any) -> jax.Array:
+            *k, mask = rest
+            # Keys of unit length scale the scores as 1 / sqrt(d_head) would.
+            keys, values = k[0] if k else unit_length(q), v
+            if not isinstance(self.pattern, SharesKeyHeads):
+                keys, values = (with_heads(y, q.shape[2]) for y in (keys, values))
+            if mode() == "decode":
+                return self.pattern.decode(q[:, 0], keys[:, 0], values[:, 0], where[0])
+            if prompt_length() is not None and isinstance(self.pattern, FillsCache):
+                self.pattern._fill_cache(q, keys, values, prompt_length())
+            return self.pattern.attend(q, keys, values, mask, rate)
+
+        heads = math.lcm(v.shape[2], sequence_parts())
+        y = on_whole_sequences(
+            attend, (q, *(with_heads(y, heads) for y in (v, k) if y is not None)), mask
         )
+        output = child("output", Dense(features, self.bias == "all", self.output_init))
+        return output(y.reshape(batch, length, -1))
+
+    def _project(
+        self, x: jax.Array, where: jax.Array
+    ) -> tuple[jax.Array, jax.Array | None, jax.Array]:
+        """There are no keys if the pattern takes them from the queries."""
+        d_head, kv_heads = (
+            head_size(x.shape[-1], self.n_heads, self.d_head),
+            self.n_kv_heads or self.n_heads,
+        )
+        if self.n_heads % kv_heads:
+            raise UsageError(
+                f"n_kv_heads is {kv_heads}, but must divide n_heads, which is {self.n_heads}."
+            )
+
+        def project(name: str, heads: int) -> jax.Array:
+            y = child(name, Dense(heads * d_head, self.bias != "none", self.init))(x)
+            return y.reshape(*x.shape[:2], heads, d_head)
+
+        def positioned(name: str, heads: int) -> jax.Array:
+            y = project(name, heads)
+            if self.qk_norm is not None:
+                y = child(f"{name}_norm", self.qk_norm)(y).astype(y.dtype)
+            rotary = self.rotary if isinstance(self.rotary, Rotary) else Rotary()
+            return rotary(y, where) if self.rotary else y
+
+        q, v = positioned("query", self.n_heads), project("value", kv_heads)
+        if self.pattern.shares_keys:
+            return q, None, v
+        return q * d_head**-0.5, positioned("key", kv_heads), v
 
 
 def head_size(features: int, n_heads: int, d_head: int | None) -> int:

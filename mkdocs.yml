@@ -1,0 +1,28 @@
+site_name: ginrail
+theme:
+  name: mkdocs
+  highlightjs: false  # It would be fetched from another site.
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - index.md
+  - Tutorials: [first-day.md, study.md, trax.md]
+  - Training: [configs.md, models.md, schedules.md, callbacks.md, checkpoints.md, sweeps.md]
+  - Data: [data.md, data-formats.md, chat-data.md, large-data.md]
+  - Trained models: [after-training.md, pretrained.md, reports.md]
+  - Clusters: [pods.md, gpus.md]
+  - Extending: [extending.md, other-libraries.md, architecture.md]
+  - Figures: [results.md, performance.md]
+  - Reference:
+      - reference/training.md
+      - reference/models.md
+      - reference/layers.md
+      - reference/core.md
+      - reference/data.md
+      - reference/optim.md
+      - reference/inference.md
+      - reference/decoding.md
+      - reference/adapters.md
+      - reference/config.md
+      - reference/errors.md

@@ -1,0 +1,133 @@
+"""The decoder-only Transformer, with the options of the GPT-2, Llama, Mistral and Qwen families."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import jax
+
+from ginrail.core import Layer, child, scan_layers, splittable
+from ginrail.core.transforms.recomputation import Recompute
+from ginrail.layers import (
+    Dense,
+    DotProductAttention,
+    Dropout,
+    Embedding,
+    FeedForward,
+    Normal,
+    Pattern,
+    RMSNorm,
+    Rotary,
+    SelfAttention,
+)
+from ginrail.layers.attention.self_attention import AttentionBias
+from ginrail.layers.dense import Activation
+from ginrail.ranges import Count, MayChange, Positive, Rate
+from ginrail_models.blocks import PreNorm, patterns_by_layer
+
+_EXACT, _RMS_NORM = DotProductAttention(), RMSNorm()
+
+
+@splittable
+@dataclass(frozen=True)
+class DecoderLM:
+    """A decoder-only transformer, by default Llama's: tokens [batch, length] -> logits [batch,
+    length, vocab_size] for each next token.
+
+    A second input numbers packed documents, which then don't see each other.
+
+    Args:
+        vocab_size: the number of tokens.
+        d_model, d_ff: the widths of the residual stream and of the feed-forward's hidden layer.
+        n_layers: the number of blocks.
+        n_heads, n_kv_heads, d_head: as in `SelfAttention`.
+        attention: a pattern, or several that the layers take in turn.
+        positions: a layer that adds positions to the embeddings, such as `LearntPositions`.
+        rotary: whether queries and keys have rotary positions, or a `Rotary` with their settings.
+        norm: `RMSNorm` or `LayerNorm`, before each attention, each feed-forward and the head.
+        qk_norm: whether that norm is also applied to each head's queries and keys.
+        activation, gated, bias: the feed-forward's, as in `FeedForward`.
+        attention_bias: which of attention's projections have one: `'none'`, `'qkv'` or `'all'`.
+        tied: whether the logits come from the embedding table, and not from a head of their own.
+        dropout: the rate on the embeddings, and after each attention and feed-forward.
+        init_stddev: of the initial weights; less for those that write to the residual stream.
+        recompute: what the backward pass computes again: `'none'`, `'except_products'` or
+            `'layers'`.
+        residual_precision: of the residual stream, which is all that `'layers'` keeps.
+    """
+
+    vocab_size: Count = 256
+    d_model: Count = 256
+    d_ff: Count = 768
+    n_layers: Count = 4
+    n_heads: Count = 4
+    n_kv_heads: Count | None = None
+    d_head: Count | None = None
+    attention: Pattern | Sequence[Pattern] = _EXACT
+    positions: Layer | None = None
+    rotary: bool | Rotary = True
+    norm: Layer = _RMS_NORM
+    qk_norm: bool = False
+    activation: Activation = "silu"
+    gated: bool = True
+    bias: bool = False
+    attention_bias: AttentionBias = "none"
+    tied: bool = False
+    dropout: Rate | None = None
+    init_stddev: Positive = 0.02
+    recompute: MayChange[Recompute] = "none"
+    residual_precision: Literal["float32", "bfloat16"] = "float32"
+
+    def __call__(self, tokens: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+        features, head = self.features_and_head(tokens, mask)
+        return head(features)
+
+    def features_and_head(
+        self, tokens: jax.Array, mask: jax.Array | None = None
+    ) -> tuple[jax.Array, Layer]:
+        """The model in two parts, so that the Trainer can take the loss a chunk at a time."""
+        init = Normal(self.init_stddev)
+        embedding = child("embedding", Embedding(self.vocab_size, self.d_model, init))
+        x = embedding(tokens)
+        if self.positions is not None:
+            x = child("positions", self.positions)(x)
+        x = Dropout(self.dropout)(x).astype(self.residual_precision)
+        x = child("blocks", self._blocks)(x, mask)
+        norm = child("norm", self.norm)
+        logits = (
+            embedding.logits if self.tied else child("head", Dense(self.vocab_size, False, init))
+        )
+        return x, lambda x: logits(norm(x))
+
+    def _blocks(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
+        patterns = patterns_by_layer("DecoderLM", self.attention, self.n_layers)
+        return scan_layers(list(map(self._block, patterns)), x, mask, recompute=self.recompute)
+
+    def _block(self, pattern: Pattern) -> "Block":
+        inits = Normal(self.init_stddev), Normal(self.init_stddev / (2 * self.n_layers) ** 0.5)
+        qk_norm = self.norm if self.qk_norm else None
+        attention = SelfAttention(
+            pattern,
+            self.n_heads,
+            self.d_head,
+            self.rotary,
+            *inits,
+            self.n_kv_heads,
+            qk_norm,
+            self.attention_bias,
+        )
+        feed_forward = FeedForward(self.d_ff, self.activation, self.bias, *inits, self.gated)
+        return Block(
+            *(PreNorm(layer, self.norm, self.dropout) for layer in (attention, feed_forward))
+        )
+
+
+@splittable
+@dataclass(frozen=True)
+class Block:
+    attention: Layer
+    feed_forward: Layer
+
+    def __call__(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
+        x = x + child("attention", self.attention)(x, mask).astype(x.dtype)
+        return x + child("feed_forward", self.feed_forward)(x).astype(x.dtype)

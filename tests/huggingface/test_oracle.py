@@ -1,0 +1,211 @@
+"""Against transformers and peft, which CI installs beside PyTorch on Python 3.11."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from drills.processes import losses
+from ginrail.config import load_config
+from ginrail.data import Characters, HostShard, Text
+from ginrail.data.loading.batches import Position, training_batches
+from ginrail.decoding import Sampler
+from ginrail.inference import TrainedModel, load
+from ginrail.layers import DotProductAttention, LocalAttention
+from ginrail.training import Trainer
+from ginrail_models import DecoderLM, TransformerLM
+from support import samples
+from support.commands import command
+from support.pretrained import write_chats, write_tokenizer
+from support.sandbox import oracle
+
+pytestmark = [pytest.mark.slow, pytest.mark.oracle]
+
+SIZES = {"vocab_size": 300, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 2048}
+LLAMA_3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0}
+LLAMA_3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+LINEAR = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}
+GPT2 = {"vocab_size": 300, "n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 2048}
+GPT2 |= dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
+CASES = {
+    "gpt2": ("gpt2", GPT2 | {"bos_token_id": 1, "eos_token_id": 1}),
+    "llama 3": ("llama", SIZES | {"rope_parameters": LLAMA_3, "tie_word_embeddings": True}),
+    "llama with biases": (
+        "llama",
+        SIZES
+        | {
+            "attention_bias": True,
+            "mlp_bias": True,
+            "hidden_act": "gelu",
+            "rope_parameters": LINEAR,
+        },
+    ),
+    "mistral": ("mistral", SIZES | {"sliding_window": 5, "rms_norm_eps": 0.01}),
+    "qwen2": (
+        "qwen2",
+        SIZES | {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+    ),
+    "qwen3": ("qwen3", SIZES | {"head_dim": 8}),
+}
+
+
+def saved(folder, case):
+    torch, transformers = oracle("torch"), oracle("transformers")
+    torch.manual_seed(0)
+    model_type, settings = CASES[case]
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(model_type, **settings)
+    )
+    for parameter in model.parameters():
+        parameter.data.normal_(0, 0.3)
+    model.save_pretrained(folder, max_shard_size="20kB")
+    write_tokenizer(folder)
+    return model.eval()
+
+
+def opened(name):
+    model, report = oracle("transformers").AutoModelForCausalLM.from_pretrained(
+        name, dtype="float32", output_loading_info=True
+    )
+    assert not any(report[key] for key in ("missing_keys", "mismatched_keys"))
+    return model
+
+
+def assert_same_logits(ours, theirs, tokens):
+    with oracle("torch").no_grad():
+        expected = theirs(oracle("torch").tensor(tokens)).logits.numpy()
+    gap = np.abs(ours.predict(np.int32(tokens)) - expected).max()
+    print(f"The logits differ by {gap:.1e}.")
+    assert gap < 1e-3
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_tiny_model_of_each_family_goes_in_and_out(tmp_path, case):
+    theirs, tokens = (
+        saved(tmp_path / "in", case),
+        np.random.default_rng(0).integers(300, size=(1, 2048)),
+    )
+    ours = load(f"hf:{tmp_path}/in")
+    assert_same_logits(ours, theirs, tokens)
+    ours.export(tmp_path / "out", "hf")
+    assert opened(tmp_path / "out").config.model_type == CASES[case][0]
+    assert_same_logits(ours, opened(tmp_path / "out"), tokens)
+
+
+@pytest.mark.usefixtures("optimised")
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_a_published_model_gives_the_same_logits_ids_and_replies(tmp_path, name):
+    transformers = oracle("transformers")
+    try:
+        theirs, tokenizer = opened(name), transformers.AutoTokenizer.from_pretrained(name)
+    except OSError:
+        if "gpt2" in name:
+            raise
+        pytest.skip(f"can't fetch {name}")
+    ours, text = load(f"hf:{name}"), "The capital of France, 巴黎, is known for its"
+    tokens = np.array([tokenizer(text).input_ids])
+    assert ours.vocabulary.encode(text) == tokens[0].tolist()
+    assert_same_logits(ours, theirs, tokens)
+    ours.export(tmp_path / "out", "hf")
+    assert_same_logits(ours, opened(tmp_path / "out"), tokens)
+    assert (
+        transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(text).input_ids
+        == tokens[0].tolist()
+    )
+    questions = ["What is the capital of Peru?", "Write two lines about rain."]
+    for prompt in (
+        [[{"role": "user", "content": x}] for x in questions] if tokenizer.chat_template else [text]
+    ):
+        if isinstance(prompt, str):
+            inputs = tokenizer(prompt, return_tensors="pt")
+        else:
+            inputs = tokenizer.apply_chat_template(
+                prompt, add_generation_prompt=True, return_tensors="pt"
+            )
+        reply = theirs.generate(**inputs, max_new_tokens=30, do_sample=False)[
+            0, inputs["input_ids"].shape[1] :
+        ]
+        assert ours.generate(prompt, 30, Sampler(0)) == tokenizer.decode(
+            reply, skip_special_tokens=True
+        )
+
+
+SMALL = DecoderLM(30, 16, 24, 2, 4, 2, init_stddev=0.3)
+FROM_SCRATCH = {
+    "llama": replace(SMALL, attention_bias="qkv"),
+    "mistral": replace(SMALL, attention=LocalAttention(4), activation="squared_relu"),
+    "qwen3": replace(SMALL, qk_norm=True, attention=[LocalAttention(4), DotProductAttention()]),
+    "gpt2": TransformerLM(30, 16, 24, 2, max_len=16, bias=False, init_stddev=0.3),
+}
+
+
+@pytest.mark.parametrize("family", FROM_SCRATCH)
+def test_a_model_trained_from_scratch_opens_there(tmp_path, family):
+    model = FROM_SCRATCH[family]
+    data = Text(str(samples.write_all(tmp_path) / "text.txt"), 16, tokenizer=Characters(30))
+    trainer = Trainer(model, data, tmp_path / "run", steps=2, batch_size=2, eval_examples=2)
+    trainer.train()
+    ours = TrainedModel(trainer)
+    ours.export(tmp_path / "out", "hf")
+    theirs, tokenizer = (
+        opened(tmp_path / "out"),
+        oracle("transformers").AutoTokenizer.from_pretrained(tmp_path / "out"),
+    )
+    tokens = tokenizer("one two three").input_ids
+    assert theirs.config.model_type == family and tokens == ours.vocabulary.encode("one two three")
+    assert_same_logits(ours, theirs, np.array([tokens]))
+
+
+@pytest.mark.parametrize("case", ["llama 3", "gpt2"])
+def test_ten_lora_steps_give_the_losses_of_peft_and_the_adapter_opens_there(tmp_path, case):
+    torch, peft = oracle("torch"), oracle("peft")
+    saved(tmp_path / "base", case)
+    data = write_chats(tmp_path / "chats.jsonl")
+
+    def train(name, rate, steps):
+        bindings = [
+            f"BASE='hf:{tmp_path}/base'",
+            "SEQ_LEN=64",
+            f"STEPS={steps}",
+            "LoRA.rank=2",
+            "Trainer.log_every=1",
+        ]
+        bindings += [
+            "MultifactorSchedule.factors='constant'",
+            f"MultifactorSchedule.constant={rate}",
+        ]
+        load_config("finetune_chat.gin", bindings, data)
+        trainer = Trainer(output_dir=tmp_path / name)
+        trainer.train()
+        command(
+            "export",
+            tmp_path / name,
+            "--format=hf",
+            "--adapter_only",
+            f"--output={tmp_path}/{name}-adapter",
+        )
+        return trainer, peft.PeftModel.from_pretrained(
+            opened(tmp_path / "base"), tmp_path / f"{name}-adapter", is_trainable=True
+        )
+
+    (_, theirs), (trainer, adapted) = train("start", 0, 1), train("run", 0.01, 10)
+    assert_same_logits(load(tmp_path / "run"), adapted.eval(), np.arange(20)[None])
+    if case == "gpt2":
+        return  # There peft trains one adapter for queries, keys and values, where we train three.
+    weights = [x for x in theirs.parameters() if x.requires_grad]
+    optimizer, expected = torch.optim.AdamW(weights, 0.01, weight_decay=0), []
+    batches = training_batches(trainer.data.load(), HostShard(8), 0, Position())
+    for batch, _ in itertools.islice(batches, 10):
+        logits = theirs(torch.tensor(batch.inputs[0])).logits
+        labels = torch.tensor(np.where(batch.mask, batch.target, -100)).long()
+        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(weights, 1.0)
+        optimizer.step()
+        expected.append(loss.item())
+    gap = np.abs(np.array(losses(tmp_path / "run"))[:, 1] - expected).max()
+    print(f"The losses differ by {gap:.1e}.")
+    assert gap < 1e-3 and expected[-1] < expected[0] - 0.05

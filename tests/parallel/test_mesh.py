@@ -1,0 +1,210 @@
+"""However a step is laid out, it learns the same."""
+
+import re
+import types
+from dataclasses import replace
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+from drills.processes import losses, rows, saved_arrays
+from ginrail import UsageError
+from ginrail.config import load_config
+from ginrail.core import child, splittable, transform
+from ginrail.core.frame import SequenceSplit, current_frame
+from ginrail.data import Duplication
+from ginrail.layers import Dense, DotProductAttention, Embedding
+from ginrail.optim import SM3, Adafactor, AdamW
+from ginrail.parallel import hardware
+from ginrail.parallel.mesh import Workload
+from ginrail.training import Trainer, cross_entropy
+from ginrail.training.compiled import CompiledSteps
+from ginrail.training.options import Options
+from ginrail.training.trainer import preflight_of
+from ginrail_models import DecoderLM, RecurrentLM
+from support.checks import KEY, assert_close, run
+from support.toys import toy_trainer
+
+SMALL = DecoderLM(128, 8, 16, n_layers=2, n_heads=2)
+
+
+def trained(folder, config, *bindings):
+    every = ["Trainer.steps=4", "Trainer.log_every=1", "Trainer.eval_examples=19", "Text.pack=True"]
+    text = folder.parent / "text.jsonl"
+    text.write_text("".join(f'{{"text": "{"word " * (n % 9)}{n}"}}\n' for n in range(600)))
+    load_config(config, [*every, *bindings], str(text))
+    Trainer(output_dir=folder).train()
+    return losses(folder) + losses(folder, "eval")
+
+
+LSH = [
+    "LSHAttention.hard_k=4",
+    "LSHAttention.chunk_len=8",
+    "LSHAttention.n_buckets=4",
+    "LSHAttention.dropout=0.1",
+]
+WINDOW = ["DotProductAttention.window=9", "DotProductAttention.chunk_size=16"]
+MIXED = ["DecoderLM.attention=[@DotProductAttention, @LSHAttention]", *LSH, *WINDOW]
+PUBLISHED = ["LSHAttention.published=True", "ReformerLM.n_layers=4", "ReformerLM.ff_chunk_size=40"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("config", "bindings"),
+    [
+        ("decoder_tiny.gin", [*MIXED, "DecoderLM.recompute='except_products'"]),
+        ("reformer_tiny.gin", [*PUBLISHED, "AxialPositions.dropout_shared_axes=[1]"]),
+    ],
+)
+def test_a_packed_sequence_on_two_devices_gives_the_losses_of_one(
+    tmp_path, devices, config, bindings
+):
+    plain = trained(tmp_path / "plain", config, *bindings)
+    devices(4)
+    mesh = (
+        "sequence_parallel=2",
+        "sharded=True",
+        "replicas=2",
+        "microbatches=2",
+        "loss_chunk_size=40",
+    )
+    split = trained(tmp_path / "split", config, *bindings, *(f"Trainer.{x}" for x in mesh))
+    np.testing.assert_allclose(split, plain, rtol=0, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", [Adafactor, SM3, AdamW])
+def test_stacked_layers_are_updated_and_stored_as_if_each_were_alone(tmp_path, optimizer):
+    def train(name, optimizer, steps):
+        options = {
+            "batch_size": 2,
+            "eval_examples": 2,
+            "ema_decay": 0.9,
+            "frozen": "blocks/*/attention/key",
+        }
+        trainer = Trainer(SMALL, Duplication(8), tmp_path / name, optimizer, steps=steps, **options)
+        is_stacked = bool(preflight_of(trainer) and trainer._compiled.traced.groups)
+        trainer.train()
+        return is_stacked
+
+    # A finished transformation may do anything, so nothing is stacked for it.
+    assert not train("alone", optimizer(), 4)
+    assert train("stacked", optimizer, 2) and train("stacked", optimizer, 4)
+    assert_close(saved_arrays(tmp_path / "stacked", 4), saved_arrays(tmp_path / "alone", 4), 1e-5)
+
+
+def test_a_split_sequence_gives_the_logits_of_a_whole_one_with_dropout_on(devices):
+    devices(4)
+    model = replace(
+        SMALL, n_heads=4, n_kv_heads=2, dropout=0.3, attention=DotProductAttention(dropout=0.3)
+    )
+    tokens, documents = np.arange(16).reshape(2, 8), np.arange(16).reshape(2, 8) // 3
+    expected, variables = run(model, tokens, documents, mode="train")
+
+    def on_parts(*inputs):
+        current_frame().sequence = SequenceSplit("sequence", 2)
+        return model(*inputs)
+
+    mapped = jax.shard_map(
+        lambda *inputs: transform(on_parts).apply(variables, KEY, *inputs, mode="train")[0],
+        mesh=jax.sharding.Mesh(jax.devices(), "sequence"),
+        in_specs=jax.P(None, "sequence"),
+        out_specs=jax.P(None, "sequence"),
+        check_vma=False,
+    )
+    variables = jax.device_get(variables)
+    assert_close(jax.jit(mapped)(tokens, documents), expected)
+
+
+def test_hosts_that_share_a_sequence_read_the_same_rows(monkeypatch, devices):
+    def rows_of(host, hosts_by_device, sequence):
+        devices(4)
+        options = Options(
+            SMALL, Duplication(8), batch_size=8, sequence_parallel=sequence, sharded=True
+        )
+        steps = CompiledSteps(options, jax.devices())
+        placed = np.array([types.SimpleNamespace(process_index=h) for h in hosts_by_device])
+        steps.layout.mesh = types.SimpleNamespace(devices=placed)
+        monkeypatch.setattr(jax, "process_index", lambda: host)
+        return steps.host_shard().rows.tolist()
+
+    assert [rows_of(host, [0, 1, 2, 3], 2) for host in range(4)] == [[0, 1, 2, 3]] * 2 + [
+        [4, 5, 6, 7]
+    ] * 2
+    # A TPU's mesh may give a host blocks that aren't adjacent.
+    assert [rows_of(host, [0, 1, 1, 0], 1) for host in range(2)] == [[0, 1, 6, 7], [2, 3, 4, 5]]
+
+
+def own_model(tokens):
+    return child("head", Dense(128))(child("embedding", Embedding(128, 4))(tokens))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"sequence_parallel": 3}, "doesn't divide 4 device.* nearest .*sequence_parallel=2"),
+        ({"sequence_parallel": 4}, "doesn't divide 2 heads.* nearest .*sequence_parallel=2"),
+        (
+            {"sequence_parallel": 4, "model": DecoderLM(n_layers=1), "data": Duplication(6)},
+            "6 positions",
+        ),
+        ({"batch_size": 3}, r"2 group\(s\) of 2 devices.*batch_size=4"),
+        ({"sharded": True, "replicas": 3}, "replicas is 3.* nearest .*replicas=2"),
+        ({"replicas": 2}, "Set Trainer.sharded = True"),
+        ({"model": RecurrentLM()}, "RecurrentLM may need all of it"),
+        ({"model": own_model}, "own_model may need all of it.*splittable"),
+        ({"model": splittable(lambda x: child("rnn", RecurrentLM())(x))}, "RecurrentLM may need"),
+        ({"loss": lambda *args: cross_entropy(*args)}, "<lambda> may need all of it"),
+    ],
+)
+def test_what_cannot_be_divided_is_refused_before_anything_is_written(
+    tmp_path, devices, changes, message
+):
+    devices(4)
+    options = {"model": SMALL, "data": Duplication(8), "sequence_parallel": 2, "batch_size": 4}
+    with pytest.raises(UsageError, match=message):
+        Trainer(output_dir=tmp_path / "run", **options | changes).train()
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_nearest_mesh_always_fits(seed):
+    rng = np.random.default_rng(seed)
+    workload = Workload(*map(int, rng.integers(1, [25, 40, 3, 50])), {int(rng.integers(1, 17))})
+    asked = {
+        "replicas": int(rng.integers(1, 5)),
+        "sequence_parallel": 29,
+        "batch_size": workload.batch_size,
+    }
+    with pytest.raises(UsageError) as error:
+        workload.require_divided(asked["replicas"], 29)
+    asked |= {
+        name: int(value)
+        for name, value in re.findall(r"--gin\.Trainer\.(\w+)=(\d+)", str(error.value))
+    }
+    replicas, sequence, batch_size = asked.values()
+    assert not any(size % sequence for size in (workload.devices, workload.length, *workload.heads))
+    groups = workload.devices // sequence
+    assert groups % replicas == batch_size % (groups * workload.microbatches) == 0
+
+
+def test_rows_have_the_cost_of_a_step_and_count_on_after_a_resume(tmp_path, monkeypatch):
+    monkeypatch.setitem(hardware._PEAK_TFLOPS, jax.devices()[0].device_kind, 1e-6)
+    for steps in (2, 4):
+        toy_trainer(tmp_path, model=Dense(3), steps=steps, optimizer=optax.sgd).train()
+    assert [row["examples_seen"] for row in rows(tmp_path)] == [8, 16, 24, 32]
+    for row in rows(tmp_path):
+        flops = row["model_flops_per_second"]
+        assert flops / row["steps_per_second"] == pytest.approx(
+            6 * 24 * 8
+        )  # 6 x weights x examples
+        assert row["mfu"] == pytest.approx(flops / 1e6) and row["peak_memory_bytes"] > 2**20
+
+
+def test_a_device_s_peak_goes_by_its_kind():
+    def peak(kind):
+        return hardware.peak_flops([types.SimpleNamespace(device_kind=kind)] * 2)
+
+    assert (peak("TPU v5 lite"), peak("TPU v5"), peak("cpu")) == (2 * 197e12, 2 * 459e12, None)

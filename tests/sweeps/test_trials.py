@@ -1,0 +1,212 @@
+"""What makes a trial count, and what a sweep may touch. A stand-in writes each trial's files."""
+
+import csv
+import itertools
+import json
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from ginrail.config.loading import load
+from ginrail.data import Text
+from ginrail.sweeps import runner
+from ginrail.sweeps.local import LocalExecutor
+from support.commands import command
+
+CASES = Path(__file__).parents[1] / "cases"
+RATE = "Adam.learning_rate"
+WIKI = "Trainer.eval_sets = {'wiki': @wiki/Text()}\nwiki/Text.path = 'b.txt'"
+
+
+@pytest.fixture(autouse=True)
+def trials(tmp_path, monkeypatch):
+    """`before` and `rows` take the trial's number. As `train` does, it leaves a finished run be."""
+
+    def start(executor, flags, folder, worker):
+        number = int(folder.name)
+        stand_in.before(number)
+        if not (folder / "run.json").exists():
+            fingerprint = load(folder / "trial.gin").options().data.load().fingerprint
+            description = {"format_version": 1, "data_fingerprint": fingerprint}
+            (folder / "run.json").write_text(json.dumps(description))
+            rows = (json.dumps({"split": "eval", **row}) + "\n" for row in stand_in.rows(number))
+            (folder / "metrics.jsonl").write_text("".join(rows))
+        return SimpleNamespace(status=lambda: 0, stop=lambda: None)
+
+    stand_in = SimpleNamespace(before=lambda n: None, rows=lambda n: [{"step": 20, "loss": 1 + n}])
+    monkeypatch.setattr(LocalExecutor, "start", start)
+    monkeypatch.setattr(runner, "POLL_SECONDS", 0)
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(CASES / "micro.gin", "my.gin")
+    for name in ("a.txt", "b.txt"):
+        Path(name).write_text(f"This is {name}.\n" * 40)
+    append("my.gin", "Text.path = 'a.txt'")
+    return stand_in
+
+
+def append(name, text):
+    with Path(name).open("a") as file:
+        print(text, file=file)
+
+
+def sweep(text=f"{RATE}: [0.1, 0.2]", *flags, folder="out", status=0):
+    Path("s.yaml").write_text(text)
+    flags = "--config=my.gin", "--sweep=s.yaml", f"--output_dir={folder}", "--json", *flags
+    ended = command("sweep", *flags, status=status)
+    return ended.stderr if status else json.loads(ended.stdout)
+
+
+def order(result):
+    return [rank["trials"][0] for rank in result["ranking"]]
+
+
+def test_data_that_changes_in_mid_sweep_stops_it_until_it_is_restored(trials):
+    original = Path("a.txt").read_text()
+    trials.before = lambda number: number == 1 and append("a.txt", "More.")
+    assert "The data has changed" in sweep(status=2)
+    assert not Path("out/best.gin").exists()
+    trials.before, trials.rows = lambda number: None, lambda number: [{"step": 20, "loss": 0.5}]
+    Path("a.txt").write_text(original)
+    assert [rank["mean"] for rank in sweep()["ranking"]] == [0.5, 1]
+    assert Path("out/trials/001-other-data/run.json").exists()
+
+
+@pytest.mark.slow
+def test_swept_data_may_differ_but_not_change(trials):
+    text = f"{RATE}: [0.1, 0.2]\nText.path: [a.txt, b.txt]"
+    assert sweep(text, "--trials=2")["complete"] == 2
+    append("b.txt", "More.")
+    assert "The data has changed" in sweep(text, status=2)
+
+
+@pytest.mark.slow
+def test_a_config_that_is_edited_in_mid_sweep_stops_it(trials):
+    trials.before = lambda number: append("my.gin", "GRU.features = 16")
+    assert "GRU.features: 8 -> 16" in sweep(status=2)
+
+
+@pytest.mark.slow
+def test_trials_left_from_another_study_do_not_count():
+    sweep()
+    for name in ("study.db", "sweep.json", "results.csv"):
+        Path("out", name).unlink()
+    other = f"{RATE}: [0.2, 0.1]"
+    assert "another study" in sweep(other, status=2)
+    Path("out/trials").rename("old")
+    sweep(other, "--trials=1")
+    Path("old/001").rename("out/trials/001")
+    assert "another study" in sweep(other, status=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_per_process", [False, True])
+def test_data_that_is_never_the_same_is_ranked_with_a_warning(trials, monkeypatch, is_per_process):
+    def differing(data, *kept):
+        is_varied = bool(in_trial) or not is_per_process
+        in_trial.clear()
+        splits = real(data, *kept)
+        return replace(splits, fingerprint=str(next(numbers))) if is_varied else splits
+
+    real, numbers, in_trial = Text.load, itertools.count(), []
+    monkeypatch.setattr(Text, "load", differing)
+    trials.before = in_trial.append
+    Path("s.yaml").write_text(f"{RATE}: [0.1, 0.2]")
+    ended = command("sweep", "--config=my.gin", "--sweep=s.yaml", "--json")
+    assert json.loads(ended.stdout)["complete"] == 2 and ended.stderr.count("Seed it") == 1
+
+
+@pytest.mark.slow
+def test_a_trial_scored_on_a_changed_evaluation_set_does_not_count(trials):
+    append("my.gin", WIKI)
+    trials.rows = lambda n: [{"step": 20, "wiki/loss": n}]
+    trials.before = lambda number: number == 1 and append("b.txt", "More.")
+    assert "evaluation set's fingerprint" in sweep(f"{RATE}: [1, 2]\nmetric: wiki/loss", status=2)
+    assert not Path("out/trials/001/metrics.jsonl").exists()
+
+
+@pytest.mark.slow
+def test_code_that_is_edited_in_mid_sweep_gets_a_warning(trials, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    append("edited_in_sweep.py", "SCALE = 1")
+    append("my.gin", "import edited_in_sweep")
+    trials.before = lambda number: number == 0 and append("edited_in_sweep.py", "SCALE = 2")
+    Path("s.yaml").write_text(f"{RATE}: [0.1, 0.2]")
+    said = command("sweep", "--config=my.gin", "--sweep=s.yaml").stderr
+    assert said.count("new trials run it as it is now: edited_in_sweep") == 1
+
+
+def test_a_trial_s_folder_must_have_its_bindings(trials):
+    def copy_to_next(number):
+        shutil.copytree("out/trials/000", "out/trials/001")
+        return [{"step": 20, "loss": 1}]
+
+    trials.rows = copy_to_next
+    assert f"{RATE}: 0.1 -> 0.2" in sweep(status=2)
+
+
+@pytest.mark.parametrize("name", ["results.csv", "best.gin", "study.db", "sweep.json", "trials"])
+def test_a_foreign_file_is_left_alone(name):
+    Path(name).write_text("mine")
+    assert name in sweep(folder=".", status=2) and Path(name).read_text() == "mine"
+
+
+@pytest.mark.slow
+def test_any_folder_name_serves_and_nothing_is_written_beside_it():
+    folder = "all/thesis [old]? 100%41 a*b"
+    assert sweep(folder=folder) == sweep(folder=folder)
+    assert list(Path("all").iterdir()) == [Path(folder)] and Path(folder, "study.db").exists()
+    assert not Path("study.db").exists()
+
+
+def test_a_trial_that_finishes_early_has_its_last_evaluation_as_its_value(trials):
+    rows = [
+        [{"step": 5, "loss": 1}, {"step": 10, "loss": 3}],
+        [{"step": 20, "loss": 2}, {"step": 30, "loss": 0}],  # Someone has trained it further.
+        [{"step": 5, "loss": 0}, {"step": 10, "loss": None}],
+    ]
+    trials.rows = rows.__getitem__
+    assert order(sweep(f"{RATE}: [0.1, 0.2, 0.3]")) == [1, 0]
+    with Path("out/results.csv").open() as file:
+        table = [(row["state"], row["steps"], row["value"]) for row in csv.DictReader(file)]
+    assert table == [("complete", "10", "3.0"), ("complete", "20", "2.0"), ("failed", "10", "")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("lines", "binding", "expected"),
+    [
+        ("metric: wiki/loss", "", [0, 1]),
+        ("metric: wiki/bleu", "", [1, 0]),
+        ("metric: wiki/bleu\ndirection: minimize", "", [0, 1]),
+        ("metric: loss", "Trainer.higher_is_better = True", [1, 0]),
+    ],
+)
+def test_one_rule_gives_the_direction_and_a_stated_one_wins(trials, lines, binding, expected):
+    append("my.gin", f"{WIKI}\n{binding}")
+    trials.rows = lambda n: [{"step": 20, "loss": n, "wiki/loss": n, "wiki/bleu": n}]
+    assert order(sweep(f"{RATE}: [0.1, 0.2]\n{lines}")) == expected
+
+
+@pytest.mark.slow
+def test_a_metric_s_name_is_free_only_where_something_may_log_it():
+    text = f"{RATE}: [0.1]\nmetric: wiki/loss"
+    assert "evaluates no metric" in sweep(text, status=2)
+    append("my.gin", "Trainer.callbacks = [@EarlyStopping()]")
+    assert "has no metric 'wiki/loss'" in sweep(text, status=1)
+
+
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [
+        ((CASES / "aliases.yaml").read_text(), "1,048,576 characters"),
+        ((CASES / "huge_grid.yaml").read_text(), "1,000,000 values"),
+        (f"{RATE}: [0.1]\nseeds: &s [*s]", "1,048,576 characters"),
+    ],
+    ids=["aliases", "huge_grid", "circle"],
+)
+def test_a_file_that_expands_too_far_is_refused_with_the_limit(text, limit):
+    assert limit in sweep(text, status=2)

@@ -1,0 +1,93 @@
+"""Scores and samples of what a model generates during training."""
+
+import json
+
+import numpy as np
+import pytest
+import sacrebleu
+from PIL import Image
+
+from drills.processes import rows
+from ginrail.decoding import Sampler
+from ginrail.inference import load
+from support import samples
+from support.commands import MICRO, command
+
+pytestmark = pytest.mark.slow
+
+
+def train(folder, *flags, status=0, **bindings):
+    flags += tuple(f"--gin.{key.replace('__', '.')}={x}" for key, x in bindings.items())
+    return command("train", *flags, f"--output_dir={folder}", "--json", status=status)
+
+
+def test_a_translator_s_bleu_is_that_of_its_translations(tmp_path, devices):
+    devices(2)
+    samples.write_all(tmp_path)
+    flags = "--config=transformer_translate.gin", f"--data={tmp_path / 'parallel'}"
+    sizes = {f"Translator__{k}": x for k, x in [("d_model", 32), ("d_ff", 32), ("n_heads", 2)]}
+    sizes |= {"Translator__n_layers": 1, "VOCAB_SIZE": 60, "STEPS": 150}
+    train(
+        tmp_path / "run",
+        *flags,
+        **sizes,
+        MultifactorSchedule__warmup_steps=10,
+        MultifactorSchedule__constant=0.01,
+        Trainer__batch_size=16,
+        Trainer__callbacks="[@GeneratedText()]",
+        Trainer__best_metric="generated/bleu",
+        GeneratedText__examples=15,
+    )
+    row, sources = rows(tmp_path / "run", "eval")[-1], samples.sentences(20, 1)[:15]
+    outputs = load(tmp_path / "run").translate(sources, beams=1)
+    references = [source.upper() for source in sources]
+    assert row["generated/bleu"] == pytest.approx(
+        sacrebleu.corpus_bleu(outputs, [references]).score
+    )
+    assert row["generated/exact_match"] == np.mean(np.equal(outputs, references))
+    assert row["generated/bleu"] > 1 and row["generated/subset"] == 15
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_a_chat_model_s_replies_are_matched_and_shown(tmp_path, pack):
+    answers = {"a": "yes", "b": "no", "c": "maybe"}
+    lines = [json.dumps({"prompt": k, "completion": x}) for k, x in answers.items()] * 40
+    (tmp_path / "chat.jsonl").write_text("\n".join(lines))
+    (tmp_path / "chat.gin").write_text(f"""
+Trainer.data = @Chat()
+Chat.seq_len = 64
+Chat.pack = {pack}
+Trainer.model = @DecoderLM()
+DecoderLM.d_model = 32
+DecoderLM.n_layers = 1
+Adam.learning_rate = 0.01
+Trainer.batch_size = 8
+Trainer.steps = 100
+Trainer.eval_every = 1000
+Trainer.callbacks = [@GeneratedText(), @Samples()]
+Samples.prompts = [[{{'role': 'user', 'content': 'c'}}]]
+Samples.temperature = 0
+""")
+    flags = f"--config={tmp_path / 'chat.gin'}", f"--data={tmp_path / 'chat.jsonl'}"
+    untrained = json.loads(train(tmp_path / "run", *flags, Trainer__steps=1).stdout)
+    trained = json.loads(train(tmp_path / "run", *flags).stdout)
+    assert untrained["generated/exact_match"] < 0.5 and trained["generated/exact_match"] == 1
+    assert (tmp_path / "run/samples/100-sample_0.txt").read_text().strip() == "maybe"
+
+
+def test_running_text_is_sampled_and_not_scored(tmp_path):
+    said = train(tmp_path, *MICRO, status=2, Trainer__callbacks="[@GeneratedText()]").stderr
+    assert "use Samples" in said
+    train(tmp_path, *MICRO, Trainer__callbacks="[@Samples()]", Samples__prompts="['The ']")
+    expected = "The " + load(tmp_path).generate("The ", 100, Sampler(0.8))
+    assert (tmp_path / "samples/20-sample_0.txt").read_bytes().decode() == expected
+
+
+def test_a_flow_s_images_are_logged(tmp_path):
+    samples.write_all(tmp_path)
+    flags = "--config=flow_images.gin", f"--data={tmp_path / 'idx'}"
+    train(
+        tmp_path / "run", *flags, STEPS=1, Trainer__batch_size=4, Trainer__callbacks="[@Samples()]"
+    )
+    expected = np.hstack(load(tmp_path / "run").draw(8, 0.8))[..., 0] * 255
+    np.testing.assert_allclose(Image.open(tmp_path / "run/samples/1-images.png"), expected, atol=1)

@@ -1,0 +1,62 @@
+"""Flax's NNX modules."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from ginrail.adapters.base import Adapter, arguments_of, batch_axis, mode_arguments
+from ginrail.core import mode
+from ginrail.errors import UsageError
+
+
+@dataclass(frozen=True)
+class NNX(Adapter):
+    """A Flax NNX module as a ginrail model. Every variable but an `nnx.Param` is state.
+
+    Args:
+        module: its class, or a function that builds it from `rngs=`.
+    """
+
+    module: Callable[..., Any]
+
+    def _init(self, key: jax.Array, inputs: tuple[Any, ...]) -> tuple[Any, Any, Any]:
+        from flax import nnx
+
+        module = None if isinstance(self.module, nnx.Module) else self.module(rngs=nnx.Rngs(key))
+        if not isinstance(module, nnx.Module):
+            raise UsageError(
+                "NNX.module must build a flax.nnx.Module from `rngs`, so that Trainer.seed decides "
+                "its weights. Give it the class, as in @Net without (), or a function."
+            )
+        graph, params, streams, state = nnx.split(module, nnx.Param, nnx.RngState, ...)
+        return params, state, (graph, streams)
+
+    def _apply(
+        self, variables: tuple[Any, Any, Any], key: jax.Array, inputs: tuple[Any, ...]
+    ) -> tuple[Any, Any]:
+        from flax import nnx
+
+        (params, state, (graph, streams)), rngs = variables, nnx.Rngs(key)
+        module = nnx.merge(graph, params, state, jax.tree.map(lambda x: _anew(x, rngs), streams))
+        module.train() if mode() == "train" else module.eval()
+        for _, norm in nnx.iter_graph(module):
+            if isinstance(norm, nnx.BatchNorm) and norm.axis_name is None:
+                norm.axis_name = batch_axis()
+        taken = arguments_of(module.__call__)
+        arguments = mode_arguments(taken, mode() == "train") | (
+            {"rngs": rngs} if "rngs" in taken else {}
+        )
+        output = module(*inputs, **arguments)
+        return output, nnx.state(module, nnx.Not(nnx.Any(nnx.Param, nnx.RngState)))
+
+    def _shorten(self, path: str) -> str:
+        return path.removesuffix("/value")
+
+
+def _anew(leaf: Any, rngs: Any) -> jax.Array:
+    """A stream's key or count. Keys follow from the step, so that none has to be saved."""
+    if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return jax.random.split(rngs(), leaf.shape)
+    return jax.numpy.zeros(leaf.shape, leaf.dtype)

@@ -1,0 +1,33 @@
+"""The config of whatever a command takes as a run."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from ginrail import hub
+from ginrail.config import loading
+from ginrail.config.reading import SHIPPED
+from ginrail.huggingface.importing import context_of, fetch_config
+from ginrail.runs.folder import RunFolder
+from ginrail.training import Trainer
+from ginrail.training.bindings import INCOMPLETE
+
+
+def config_of(run: Any, flags: Sequence[str] = (), data: str | None = None) -> loading.Config:
+    """Of a run folder or an export; or for hf:NAME, one that reads text with that model."""
+    if not (name := os.fspath(run)).startswith(hub.PREFIX):
+        folder = RunFolder(run)
+        folder.require_run()
+        first = folder.config.read_bytes().partition(b"\n")[0].decode(errors="replace")
+        if first.startswith(INCOMPLETE):
+            # Not through `warn`, which would start JAX before the hosts have joined.
+            print(f"Warning: {folder.config}: {first.removeprefix('# ')}", file=sys.stderr)
+        return loading.load(folder.config, flags, data)
+    length = min(1024, context_of(fetch_config(hub.absolute(name))))
+    own = [f"BASE = {name!r}", f"SEQ_LEN = {length}", "Trainer.batch_size = 1"]
+    return loading.load(SHIPPED / "finetune_text.gin", [*own, *flags], data)
+
+
+def trainer_in(run: Any, flags: Sequence[str] = (), data: str | None = None) -> Trainer:
+    return config_of(run, flags, data).trainer(output_dir=os.fspath(run))

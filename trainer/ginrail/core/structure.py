@@ -1,0 +1,48 @@
+"""What tracing a model shows of its structure, for the Trainer to lay it out by."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class Call(NamedTuple):
+    layer: Any
+    output: str
+
+
+@dataclass
+class Structure:
+    # The first call of each child, by its path, in the order in which the calls return.
+    calls: dict[str, Call] = field(default_factory=dict)
+    # The paths of each set of equal layers that run as one scan.
+    stacks: list[tuple[str, ...]] = field(default_factory=list)
+    # The sizes of its attention layers, which sequence parallelism must divide.
+    heads: set[int] = field(default_factory=set)
+    # The shapes of what the loss is given.
+    output: Any = None
+    # Whether the model itself decides what its backward pass keeps.
+    recomputes: bool = False
+    # How many positions each table of learnt positions has, which decoding must stay within.
+    max_lens: set[int] = field(default_factory=set)
+    # While activations are recorded: the shapes of each child's first output, by its path.
+    outputs: dict[str, Any] = field(default_factory=dict)
+
+
+_observed: contextvars.ContextVar[Structure] = contextvars.ContextVar("structure")
+
+
+@contextlib.contextmanager
+def observed_structure() -> Iterator[Structure]:
+    """Fills while a model is initialised."""
+    token = _observed.set(Structure())
+    try:
+        yield _observed.get()
+    finally:
+        _observed.reset(token)
+
+
+def structure() -> Structure:
+    """The one to add to. If nothing observes, it is thrown away."""
+    return _observed.get(None) or Structure()

@@ -1,0 +1,114 @@
+"""Losses and statistics that any layer can report, without returning them.
+
+Each call has a slot in the state while the Trainer runs the model, so every transform that threads
+state carries it. The seed holds the weights of the positions at hand, and so follows each split of
+the batch.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from ginrail.core.frame import Arrays, current_frame
+from ginrail.errors import UsageError
+
+Kind = Literal["loss", "metric"]
+
+
+def add_loss(name: str, value: ArrayLike) -> None:
+    """Adds the mean of `value` over the global batch to the objective, and logs it.
+
+    Positions and examples count as much as their targets do. Outside a Trainer it does nothing.
+
+    Args:
+        name: its name in the rows of metrics. Calls with one name are summed.
+        value: [batch, length, ...], [batch, ...] or a scalar that doesn't depend on the batch.
+    """
+    _add("loss", name, value)
+
+
+def log_metric(name: str, value: ArrayLike) -> None:
+    """Logs the mean of `value` over the global batch, weighted as in `add_loss`.
+
+    Args:
+        name: its name in the rows of metrics. Calls with one name are averaged.
+        value: [batch, length, ...], [batch, ...] or a scalar. No gradient flows through it.
+    """
+    _add("metric", name, jax.lax.stop_gradient(value))
+
+
+def is_term(path: str) -> bool:
+    return bool(re.search(r"(^|/)#(loss|metric):", path))
+
+
+def terms_in(arrays: Arrays) -> Arrays:
+    return {path: x for path, x in arrays.items() if is_term(path)}
+
+
+def names_of(constants: Mapping[str, Any], kind: Kind | None = None) -> list[str]:
+    """Of the terms that a model reported while it was initialised."""
+    return sorted({name for own, name in terms_in(dict(constants)).values() if kind in (own, None)})
+
+
+def start_collecting(weights: jax.Array) -> None:
+    """`weights` has the leading axes of the target."""
+    frame = current_frame()
+    frame.collects_terms = frame.initial_state is None
+    if frame.collects_terms and (paths := terms_in(frame.constants)):
+        frame.seed = frame.seed._replace(weights=weights)
+        frame.state |= dict.fromkeys(paths, jnp.zeros(2, jnp.float32))
+
+
+def collected() -> dict[str, tuple[jax.Array, jax.Array]]:
+    """For each name, a weighted sum and its weight."""
+    frame, totals = current_frame(), dict[str, Any]()
+    for path in sorted(terms_in(frame.state)):
+        (kind, name), (total, weight) = frame.constants[path], frame.state.pop(path)
+        before = totals.get(name, (0, 0))
+        whole = jnp.sum(jnp.asarray(frame.seed.weights))
+        totals[name] = before[0] + total, whole if kind == "loss" else before[1] + weight
+    return totals
+
+
+def weights_by_position(weights: jax.Array, batch: int, length: int) -> jax.Array:
+    """Where the positions aren't the target's, those of an example share its weight evenly."""
+    if weights.shape[:2] == (batch, length):
+        return weights
+    rows = weights_along(weights, batch).reshape(batch, -1).sum(1, keepdims=True)
+    return jnp.broadcast_to(rows / length, (batch, length))
+
+
+def weights_along(weights: jax.Array, size: int) -> jax.Array:
+    """With a first axis of this size."""
+    return weights if weights.shape[:1] == (size,) else jnp.full(size, weights.sum() / size)
+
+
+def _add(kind: Kind, name: str, value: ArrayLike) -> None:
+    frame = current_frame()
+    path = frame.next_use(f"#{kind}:{name}")
+    if frame.initial_state is not None:
+        frame.constants[path] = kind, name
+    if not frame.collects_terms:
+        return
+    frame.require_own_trace(f"report '{name}'")
+    if path not in frame.state or (weights := frame.seed.weights) is None:
+        raise UsageError(
+            f"The model reports '{name}' more often than it did while it was initialised, which "
+            "is in 'train' mode. Make the same calls there."
+        )
+    value = jnp.asarray(value, jnp.float32)
+    if value.ndim and weights.ndim and len(value) != len(weights):
+        raise UsageError(
+            f"'{name}' has the shape {list(value.shape)}, but the batch here has {len(weights)} "
+            "examples. Keep the batch as its first axis, and map over examples with per_example."
+        )
+    pairs = zip(value.shape, weights.shape, strict=False)
+    shared = next((i for i, (a, b) in enumerate(pairs) if a != b), min(value.ndim, weights.ndim))
+    value = value.mean(range(shared, value.ndim))
+    weights = weights.sum(range(shared, weights.ndim))
+    total = jnp.where(weights != 0, value * weights, 0).sum()
+    frame.state[path] = frame.state[path] + jnp.stack([total, weights.sum()])

@@ -1,0 +1,1 @@
+"""Transforms of layers, which all stand on `pure`: they thread state and keys."""

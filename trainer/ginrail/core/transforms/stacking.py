@@ -1,0 +1,139 @@
+"""Equal layers as one scan, so that they are traced and compiled once."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+
+from ginrail.core.frame import Arrays, Seed, current_frame, is_initializing
+from ginrail.core.naming import Child, Layer, child
+from ginrail.core.prefill import has_caches
+from ginrail.core.shards import OfStack, unstacked
+from ginrail.core.structure import structure
+from ginrail.core.transforms.pure import Pure
+from ginrail.core.transforms.recomputation import Recompute, checkpointed
+
+# A constant that says that equal layers may differ in their variables all the same.
+UNSTACKED = "#unstacked"
+
+
+def scan_layers(
+    layers: Sequence[Layer], x: Any, *context: Any, recompute: Recompute = "none"
+) -> Any:
+    """Applies each layer in turn, as `x = child(str(index), layer)(x, *context)`.
+
+    If the layers repeat with some period, only one period is compiled.
+
+    Args:
+        layers: each keeps the shape and type of `x`, and uses only its own variables.
+        x: the first layer's input.
+        context: passed to every layer, such as a mask.
+        recompute: what the backward pass computes again: `'none'`, all of a layer
+            `'except_products'` with its weights, or whole `'layers'` from their inputs.
+    """
+    if has_caches() or not layers:
+        for index, layer in enumerate(layers):
+            x = child(str(index), layer)(x, *context)
+        return x
+    frame, period = current_frame(), period_of(layers)
+    stacks = [
+        Stack([str(i) for i in range(first, len(layers), period)], layers[first])
+        for first in range(period)
+    ]
+    params, state = ([s.stacked(v) for s in stacks] for v in (frame.params, frame.state))
+    seeds = seeds_for(len(layers) // period)
+    if is_initializing() and not any([*params, *state]):
+        return _initialize(stacks, seeds, x, context)
+    runs = [checkpointed(stack.layer, recompute, in_scan=len(layers) > period) for stack in stacks]
+
+    def repeat(x: Any, item: Any) -> tuple[Any, list[Arrays]]:
+        params, state, seed = item
+        written = []
+        for run, p, s in zip(runs, params, state, strict=True):
+            x, s = run(p, s, seed, x, *context)
+            written.append(s)
+        return x, written
+
+    x, state = jax.lax.scan(repeat, x, (params, state, seeds))
+    for stack, written in zip(stacks, state, strict=True):
+        stack.commit(written)
+    return x
+
+
+def period_of(layers: Sequence[Any]) -> int:
+    """The length of the shortest run of layers that all of them are a repetition of."""
+    n = len(layers)
+    if current_frame().constants.get(UNSTACKED):
+        return n
+    return next(p for p in range(1, n + 1) if list(layers) == list(layers[:p]) * (n // p))
+
+
+def seeds_for(iterations: int) -> Seed:
+    return jax.vmap(current_frame().seed.for_iteration)(jnp.arange(iterations))
+
+
+def note_stack(paths: Sequence[str]) -> None:
+    structure().stacks.append(tuple(paths))
+    structure().recomputes = True
+
+
+def alike(path: str, paths: Sequence[str]) -> tuple[str, ...]:
+    """A path under the first of `paths`, under each of them."""
+    return tuple(own + path.removeprefix(paths[0]) for own in paths)
+
+
+class Stack:
+    """Children that are the same layer, as one pure function under the first one's path."""
+
+    def __init__(self, names: Sequence[str], layer: Layer) -> None:
+        self.paths = [current_frame().scope.claim(name) for name in names]
+        self.layer = Pure(Child(self.paths[0], layer))
+
+    def stacked(self, variables: Arrays) -> Arrays:
+        """The first child's variables, each with a new leading axis over the children."""
+
+        def stack(path: str) -> Any:
+            first, paths = variables[path], alike(path, self.paths)
+            if isinstance(first, OfStack) and first.paths == paths:
+                return first.stacked
+            return jax.tree.map(
+                lambda *xs: jnp.stack(xs), *(unstacked(variables[p]) for p in paths)
+            )
+
+        return {path: stack(path) for path in variables if path.startswith(f"{self.paths[0]}/")}
+
+    def unstacked(self, stacked: Arrays) -> Arrays:
+        return {
+            own: x[i]
+            for path, x in stacked.items()
+            for i, own in enumerate(alike(path, self.paths))
+        }
+
+    def commit(self, state: Arrays) -> None:
+        self.layer.commit(self.unstacked(state))
+
+
+def _initialize(stacks: Sequence[Stack], seeds: Seed, x: Any, context: Any) -> Any:
+    frame, calls = current_frame(), structure().calls
+
+    def repeat(x: Any, seed: Seed) -> tuple[Any, Any]:
+        created = []
+        for stack in stacks:
+            x, own = stack.layer.initialize(seed, x, *context)
+            for path in own.constants.keys() - frame.constants.keys():
+                frame.constants |= dict.fromkeys(alike(path, stack.paths), own.constants[path])
+            created.append((own.params, own.initial_state, own.state))
+        return x, created
+
+    x, created = jax.lax.scan(repeat, x, seeds)
+    for stack, (params, initial_state, state) in zip(stacks, created, strict=True):
+        frame.params |= stack.unstacked(params)
+        cast(Arrays, frame.initial_state).update(stack.unstacked(initial_state))
+        stack.commit(state)
+        note_stack(stack.paths)
+    for paths in zip(*(stack.paths for stack in stacks), strict=True):
+        for stack, own in zip(stacks, paths, strict=True):
+            traced = [path for path in calls if f"{path}/".startswith(f"{stack.paths[0]}/")]
+            calls |= {own + path.removeprefix(stack.paths[0]): calls[path] for path in traced}
+    return x

@@ -1,0 +1,1 @@
+"""From records to examples: the data sets that a config names."""

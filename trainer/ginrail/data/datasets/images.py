@@ -1,0 +1,235 @@
+"""Labelled images."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ginrail.data.datasets import labels
+from ginrail.data.formats import image_files, layout, stored_arrays, tfds
+from ginrail.data.formats.image_files import Labelled
+from ginrail.data.interface import DataSpec
+from ginrail.data.lazy_tensorflow import tensorflow
+from ginrail.data.loading.indexed import Examples, Indexed, fingerprint
+from ginrail.data.loading.sources import HostShard, Source, Splits, ValueRange
+from ginrail.data.preparation import prepared
+from ginrail.data.preparation.prepared import Prepared
+from ginrail.data.preparation.statistics import Findings
+from ginrail.data.tokenizers import Artifacts
+from ginrail.errors import UsageError
+from ginrail.ranges import Count, DataPath, Natural
+
+
+@dataclass(frozen=True)
+class Images:
+    """Images of one size as float32 [height, width, channels] in 0..1, with their classes.
+
+    Args:
+        path: has a folder for each class or idx files, or is an npz file, Parquet or `tfds:NAME`.
+        eval_split: as in `Text`.
+        image_column, label_column: their names in a table or in TFDS.
+        size: a [height, width] to stretch them all to.
+        crop_padding: training crops each image at random from a copy padded by so many black
+            pixels.
+        flip: whether training flips half of them left to right.
+    """
+
+    path: DataPath
+    eval_split: str | None = None
+    image_column: str = "image"
+    label_column: str = "label"
+    size: tuple[Count, Count] | None = None
+    crop_padding: Natural = 0
+    flip: bool = False
+
+    @property
+    def spec(self) -> DataSpec:
+        return DataSpec("image classification")
+
+    def load(self, kept: Artifacts | None = None) -> Splits:
+        dataset = tfds.find(self.path, self.eval_split)
+        splits = self._from_tfds(dataset, kept or {}) if dataset else self._from_files(kept or {})
+        if self.crop_padding or self.flip:
+            return replace(splits, train=_Augmented(splits.train, self.crop_padding, self.flip))
+        return splits
+
+    def _from_files(self, kept: Artifacts) -> Splits:
+        data = prepared.read_or_make(self, kept)
+
+        def source(split: int) -> _Pixels:
+            classes = np.asarray(data.arrays[f"classes{split}"])
+            return _Pixels(data.arrays[f"images{split}"], classes, np.arange(len(classes)))
+
+        whole = source(0)
+        if "images1" in data.arrays:
+            return data.splits(self.path, (whole, source(1), None), "input", "examples")
+        last = labels.last_tenth(whole.classes)
+        train, held_out = (replace(whole, members=np.flatnonzero(x)) for x in (~last, last))
+        sources = train, held_out if last.any() else None, whole
+        return data.splits(self.path, sources, "input", "examples")
+
+    def _to_arrays(self, kept: Artifacts) -> Prepared:
+        if tfds.find(self.path, self.eval_split):
+            raise UsageError(f"{self.path} is read as it is, and needs no preparing.")
+        columns = {
+            "Images.image_column": self.image_column,
+            "Images.label_column": self.label_column,
+        }
+        found = image_files.read_splits(self.path, self.size, columns)
+        origin = layout.choose_eval_split(found.splits, self.eval_split)
+        parts = [found.splits[name] for name in ("train", origin) if name]
+        if origin:
+            labels.require_labelled(
+                np.unique(parts[1].labels), "Images", lambda: parts[1].place_of(0)
+            )
+            if parts[0].images.shape[1:] != parts[1].images.shape[1:]:
+                raise UsageError(f"The splits of {self.path} differ in size. Set Images.size.")
+        parts, kept = _numbered(parts, kept)
+        classes = [part.labels for part in parts]
+        if origin is None:
+            last = labels.last_tenth(classes[0])
+            classes = [classes[0][~last], classes[0][last]]
+        division = layout.Division(found.files, parts[0].files, parts[1].files if origin else ())
+        findings = Findings(found.notes, division.details())
+        if others := sorted(set(found.splits) - {"train", origin, *layout.HELD_OUT}):
+            findings.notes.append(
+                f"Left out, as neither trained on nor held out: {', '.join(others[:8])}."
+            )
+        findings.classes(classes[0], classes[1], labels.names_in(kept))
+        low, high = np.divide(parts[0].extremes, _full_scale(parts[0].images))
+        findings.pixels(low, high, parts[0].images.shape[-1])
+        counts = f"{len(classes[0]):,} images and {len(classes[1]):,} held out"
+        arrays = {f"images{number}": part.images for number, part in enumerate(parts)}
+        return Prepared(
+            arrays | {f"classes{number}": part.labels for number, part in enumerate(parts)},
+            fingerprint([item for part in parts for item in (part.digest, part.labels)]),
+            f"{counts} ({origin or layout.LAST_TENTH}), {division.summary()}",
+            kept,
+            [labels.extent(part.labels, part.place_of) for part in parts],
+            findings,
+        )
+
+    def _from_tfds(self, dataset: tfds.Dataset, kept: Artifacts) -> Splits:
+        tf, columns = tensorflow(), (self.image_column, self.label_column)
+        image = dataset.feature("Images.image_column", self.image_column)
+        label = dataset.feature("Images.label_column", self.label_column)
+        if None in image.shape and not self.size:
+            raise UsageError(f"The images of {self.path} differ in size. Set Images.size.")
+
+        names, numbers = list(getattr(label, "names", None) or ()), None
+        # The run's numbers, if it has all these classes in another order.
+        if names and names != (known := labels.names_in(kept)) and set(names) <= set(known):
+            # A missing label is -1, and stays so.
+            names, numbers = known, np.array([*map(known.index, names), -1])
+
+        def pick(records: Any) -> Any:
+            return records.map(lambda record: {name: record[name] for name in columns})
+
+        def decode(record: Any) -> tuple[Any, Any]:
+            pixels = tf.cast(image.decode_example(record[self.image_column]), "float32") / 255
+            pixels = tf.image.resize(pixels, self.size, antialias=True) if self.size else pixels
+            number = record[self.label_column]
+            number = number if numbers is None else tf.gather(numbers, number % len(numbers))
+            return {"input": pixels}, number
+
+        def source(split: Any) -> Source:
+            if dataset.is_streamed:
+                return dataset.stream(split, pick, decode, (self.image_column,))
+            return _RecordedPixels(dataset.indexed(split), columns, self.size, numbers)
+
+        splits = dataset.described(*map(source, dataset.splits))
+        if not names:
+            return splits
+        extent = ValueRange("label", 0, len(names) - 1, lambda _: (self.path, len(names) - 1))
+        return replace(splits, kept=labels.to_keep(names), extents=[extent])
+
+
+def scaled(images: np.ndarray) -> np.ndarray:
+    return np.asarray(images, np.float32) / _full_scale(images)
+
+
+def _full_scale(images: np.ndarray) -> int:
+    return 255 if images.dtype.kind in "iu" else 1
+
+
+def _numbered(splits: list[Labelled], kept: Artifacts) -> tuple[list[Labelled], Artifacts]:
+    """With their classes as int32; and the names of those, to keep."""
+    is_whole = all(np.asarray(split.labels).dtype.kind in "iu" for split in splits)
+    if is_whole and set(np.unique(splits[0].labels)) != {-1, 1}:
+        return [x._replace(labels=np.array(x.labels, np.int32)) for x in splits], {}
+    numbered = []
+    for split in splits:
+        written, codes = np.unique(split.labels, return_inverse=True)
+        classes, kept = labels.numbered(list(map(str, written)), codes, split.place_of, kept)
+        numbered.append(split._replace(labels=classes))
+    return numbered, kept
+
+
+@dataclass(frozen=True)
+class _Pixels(Indexed):
+    images: Any
+    classes: np.ndarray
+    members: np.ndarray
+
+    def count(self, training: bool) -> int:
+        return len(self.members)
+
+    def read(self, indices: np.ndarray, epoch_seed: tuple[int, int] | None) -> Examples:
+        rows = self.members[indices]
+        images = np.concatenate(stored_arrays.spans(self.images, rows, rows + 1))
+        return {"input": scaled(images)}, self.classes[rows]
+
+
+@dataclass(frozen=True)
+class _RecordedPixels(Indexed):
+    records: Any
+    columns: tuple[str, str]
+    size: Sequence[int] | None
+    # The run's number for each of the data set's classes, if they differ.
+    numbers: np.ndarray | None
+
+    def count(self, training: bool) -> int:
+        return len(self.records)
+
+    def read(self, indices: np.ndarray, epoch_seed: tuple[int, int] | None) -> Examples:
+        records = [self.records[index] for index in indices.tolist()]
+        images, classes = ([record[name] for record in records] for name in self.columns)
+        pixels = np.stack([image_files.fitted(image, self.size) for image in images])
+        target = np.array(classes) if self.numbers is None else self.numbers[classes]
+        return {"input": scaled(pixels)}, target
+
+
+@dataclass(frozen=True)
+class _Augmented:
+    source: Source
+    padding: int
+    flip: bool
+
+    def shuffled(self, shard: HostShard, seed: int, epoch: int, skip: int) -> Iterator[Examples]:
+        for number, (features, target) in enumerate(self.source.shuffled(shard, seed, epoch, skip)):
+            # Drawn for the global batch, so that the number of hosts doesn't matter.
+            rng = np.random.default_rng([seed, epoch, skip + number * shard.batch_size, 1])
+            choices = rng.integers(
+                [2 * self.padding + 1] * 2 + [1 + self.flip], size=(shard.batch_size, 3)
+            )
+            yield (
+                {
+                    **features,
+                    "input": self._moved(np.asarray(features["input"]), choices[shard.rows]),
+                },
+                target,
+            )
+
+    def in_order(self, shard: HostShard, limit: int | None) -> Iterable[Any]:
+        return self.source.in_order(shard, limit)
+
+    def _moved(self, images: np.ndarray, choices: np.ndarray) -> np.ndarray:
+        _, height, width, _ = images.shape
+        padded = np.pad(images, [(0, 0), (self.padding,) * 2, (self.padding,) * 2, (0, 0)])
+        return np.stack(
+            [
+                image[top : top + height, left : left + width][:, :: -1 if flipped else 1]
+                for image, (top, left, flipped) in zip(padded, choices, strict=True)
+            ]
+        )

@@ -1,0 +1,1 @@
+"""From bytes to records: finding files, and reading each format."""

@@ -1,0 +1,207 @@
+"""Arrays that are costly to make from files: made once, and then mapped into memory."""
+
+import contextlib
+import functools
+import hashlib
+import itertools
+import json
+import math
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+from tqdm import tqdm
+
+from ginrail.data.formats.listing import stamp_of
+from ginrail.errors import RunFailure, first_line
+from ginrail.paths import cache_folder, is_remote
+
+# Raise it when the same files would give other arrays. Older entries are then made anew.
+FORMAT_VERSION = 2
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+    arrays: dict[str, np.ndarray]
+    facts: dict[str, Any]
+    digest: str
+
+    def read(self, name: str, start: int, stop: int) -> np.ndarray:
+        """For a pass over a whole row of numbers, which would keep all of its map in memory."""
+        dtype = self.arrays[name].dtype
+        return np.fromfile(self.folder / name, dtype, stop - start, offset=start * dtype.itemsize)
+
+
+class Draft:
+    """An entry in the making. Calling it adds rows to the array of that name."""
+
+    def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
+        self._folder, self._stack, self._done = folder, stack, 0
+        self._forms: dict[str, dict[str, Any]] = {}
+        self._files: dict[str, Any] = {}
+        self._digests: dict[str, Any] = {}
+        # They join the entry's facts, and are saved with each step.
+        self.facts: dict[str, Any] = {}
+        with contextlib.suppress(FileNotFoundError, ValueError, KeyError):
+            self._restore(json.loads((folder / "progress.json").read_text()))
+
+    def __call__(self, name: str, rows: np.ndarray) -> None:
+        if name not in self._files:
+            self._files[name] = self._stack.enter_context((self._folder / name).open("wb"))
+            self._forms[name] = {"dtype": rows.dtype.str, "shape": [0, *rows.shape[1:]]}
+            self._digests[name] = hashlib.sha256()
+        self._forms[name]["shape"][0] += len(rows)
+        content = rows.tobytes()
+        self._files[name].write(content)
+        self._digests[name].update(content)
+
+    def length(self, name: str) -> int:
+        return self._forms[name]["shape"][0] if name in self._forms else 0
+
+    def steps(self, items: Iterable[Any], work: Callable[[Any], Any] = iter) -> Iterator[Any]:
+        """What `work` makes of those items that a killed build hadn't finished."""
+        for result in work(itertools.islice(items, self._done, None)):
+            yield result
+            self._done += 1
+            for file in self._files.values():
+                file.flush()
+            written = {x: [f.tell(), self._digests[x].hexdigest()] for x, f in self._files.items()}
+            saved = {"done": self._done, "forms": self._forms, "written": written}
+            (self._folder / "progress").write_text(json.dumps(saved | {"facts": self.facts}))
+            (self._folder / "progress").replace(self._folder / "progress.json")
+
+    def finish(self, facts: dict[str, Any]) -> None:
+        for file in self._files.values():
+            file.flush()
+            os.fsync(file.fileno())
+        forms = self._forms
+        digest = _hash([(x, forms[x], self._digests[x].hexdigest()) for x in sorted(forms)])
+        index = {"format_version": FORMAT_VERSION, "arrays": forms, "digest": digest}
+        (self._folder / "index.json").write_text(json.dumps(index | {"facts": self.facts | facts}))
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        """Steps aren't synced to the disk, so their digests are checked instead."""
+        files, digests = {}, {}
+        for name, (size, expected) in saved["written"].items():
+            files[name] = self._stack.enter_context((self._folder / name).open("r+b"))
+            files[name].truncate(size)
+            digests[name] = hashlib.file_digest(files[name], "sha256")
+            if digests[name].hexdigest() != expected:
+                return
+        self._done, self._forms, self.facts = saved["done"], saved["forms"], saved["facts"]
+        self._files, self._digests = files, digests
+
+
+def cached(
+    name: Any, version: Any, build: Callable[[Draft], dict[str, Any]], within: Entry | None = None
+) -> Entry:
+    """What `build` appends and returns. A new `version` replaces the entry, and those `within` it.
+
+    Of the processes that ask at once, one builds and the others wait.
+    """
+    home = (within.folder if within else cache_folder() / "data") / _hash(name)
+    folder = home / _hash([FORMAT_VERSION, version])
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        return _opened(folder)  # With no lock, which a read-only cache couldn't give.
+    try:
+        if not _is_writable(home):
+            home = _temporary_cache(cache_folder()) / _hash([str(home), within and within.digest])
+            folder = home / folder.name
+            home.mkdir(exist_ok=True)
+        with filelock.FileLock(home / "lock"):
+            with contextlib.suppress(FileNotFoundError, ValueError, KeyError):
+                return _opened(folder)
+            draft = home / f"{folder.name}.draft"
+            for outdated in set(home.glob("*/")) - {draft}:
+                shutil.rmtree(outdated, ignore_errors=True)
+            try:
+                _write(draft, build)
+            except Exception:  # Only an interruption leaves work that is worth going on from.
+                shutil.rmtree(draft, ignore_errors=True)
+                raise
+            draft.rename(folder)
+            return _opened(folder)
+    except OSError as error:
+        raise RunFailure(
+            f"Can't write the data's cache in {home}: {first_line(error)}. "
+            "Make room there, or name another folder in GINRAIL_CACHE."
+        ) from None
+
+
+def stamps(found: Iterable[Any]) -> Iterator[Any]:
+    """What changes whenever one of the files does."""
+    for file in found:
+        if hasattr(file, "stamp"):  # A file in an archive.
+            yield file.stamp
+            continue
+        if is_remote(file):
+            yield stamp_of(file)
+            continue
+        with contextlib.suppress(OSError):  # Reading it will say what is wrong.
+            stat = Path(file).stat()
+            # File times tick coarsely: a write later in the same tick wouldn't show.
+            if 0 <= time.time() - stat.st_ctime < 0.02:
+                time.sleep(0.02)
+            yield str(file), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+def progress(doing: str, total: int | None, unit: str) -> tqdm:
+    """Silent for a short job, and sparing in a log."""
+    pause = 0.2 if sys.stderr.isatty() else 5
+    return tqdm(desc=doing, total=total, unit=unit, unit_scale=True, delay=1, mininterval=pause)
+
+
+def _is_writable(home: Path) -> bool:
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=home).close()
+        (home / "lock").open("ab").close()
+    except OSError:
+        return False
+    return True
+
+
+@functools.cache
+def _temporary_cache(usual: Path) -> Path:
+    """The same for all of a user's processes, unless another user has taken its name."""
+    folder = Path(tempfile.gettempdir(), f"ginrail-cache-{os.getuid()}")
+    folder.mkdir(0o700, exist_ok=True)
+    if folder.is_symlink() or folder.stat().st_uid != os.getuid():
+        folder = Path(tempfile.mkdtemp(prefix="ginrail-cache-"))
+    print(
+        f"Warning: Can't write in {usual}, so data is cached in {folder}. "
+        "GINRAIL_CACHE can name another folder.",
+        file=sys.stderr,
+    )
+    return folder
+
+
+def _write(folder: Path, build: Callable[[Draft], dict[str, Any]]) -> None:
+    folder.mkdir(exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        draft = Draft(folder, stack)
+        draft.finish(build(draft))
+
+
+def _opened(folder: Path) -> Entry:
+    def mapped(name: str, dtype: str, shape: list[int]) -> np.ndarray:
+        if not math.prod(shape):
+            return np.empty(shape, dtype)
+        return np.memmap(folder / name, dtype, "r", shape=tuple(shape))
+
+    index = json.loads((folder / "index.json").read_text())
+    arrays = {name: mapped(name, **form) for name, form in index["arrays"].items()}
+    return Entry(folder, arrays, index["facts"], index["digest"])
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]

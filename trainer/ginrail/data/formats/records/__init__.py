@@ -1,0 +1,1 @@
+"""Files of records with named fields. `tables` chooses the reader for each."""

@@ -1,0 +1,61 @@
+"""Objects from JSON Lines and JSON arrays, one at a time."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ginrail.data.formats import text_files
+from ginrail.data.formats.files import File
+from ginrail.data.formats.text_files import TextReader, too_long
+from ginrail.errors import UsageError, first_line
+
+_DECODER = json.JSONDecoder(strict=False)
+_BETWEEN = re.compile(r"[\s,]*")
+
+
+def lines(file: File, reader: TextReader) -> Iterator[tuple[str, dict[str, Any]]]:
+    for number, line in reader.lines(file):
+        if not line.strip():
+            continue
+        try:
+            record = _DECODER.decode(line)
+        except (ValueError, RecursionError) as error:
+            record = getattr(error, "msg", None) or first_line(error)
+        else:
+            record = record if isinstance(record, dict) else "It isn't an object"
+        if not isinstance(record, dict):
+            raise UsageError(
+                f"{file}:{number}: {record}. Write one whole JSON object on each line."
+            )
+        yield f"{file}:{number}", record
+
+
+def values(file: File, reader: TextReader) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The objects in an array, or those that follow each other, laid out in any way."""
+    text, start, line, is_in_array = "", 0, 1, False
+    for chunk in itertools.chain(reader.chunks(file), [None]):
+        text, start = text[start:] + (chunk or ""), 0
+        while (begin := _BETWEEN.match(text, start).end()) < len(text):  # type: ignore[union-attr]
+            line, start = line + text.count("\n", start, begin), begin
+            if text[start] == "[]"[is_in_array]:
+                start, is_in_array = start + 1, not is_in_array
+                continue
+            if text[start] != "{":
+                raise UsageError(f"{file}:{line}: This isn't a JSON object. Give an array of them.")
+            try:
+                record, stop = _DECODER.raw_decode(text, start)
+            except (ValueError, RecursionError) as error:
+                # Until the file ends, more text may complete the object.
+                if len(text) - start > text_files.MAX_RECORD:
+                    raise too_long(f"{file}:{line}") from None
+                if chunk is not None:
+                    break
+                line += text.count("\n", start, getattr(error, "pos", start))
+                reason = getattr(error, "msg", None) or first_line(error)
+                raise UsageError(f"{file}:{line}: {reason}. Correct the JSON.") from None
+            yield f"{file}:{line}", record
+            line, start = line + text.count("\n", start, stop), stop
+    if is_in_array:
+        raise UsageError(f"{file}:{line}: The array isn't closed. Fetch the file again.")

@@ -1,0 +1,169 @@
+"""Columns from any file of records: CSV, TSV, JSON, Parquet, Arrow and fastText's lines."""
+
+import json
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ginrail import charsets
+from ginrail.data.formats import files
+from ginrail.data.formats.files import File
+from ginrail.data.formats.layout import COLUMNAR
+from ginrail.data.formats.records import columnar, delimited, json_files
+from ginrail.data.formats.records.delimited import plain
+from ginrail.data.formats.text_files import TextReader, tidied
+from ginrail.errors import UsageError, did_you_mean
+
+# A name, a path such as 'answers.0.text', or a number from 1.
+Column = str | int
+# For each binding, such as 'Text.text_column', the column that it names.
+Columns = Mapping[str, Column]
+
+JSON_LINES = ("jsonl", "ndjson")
+ENDINGS = ("csv", "tsv", "json", *JSON_LINES, *COLUMNAR)
+
+_FASTTEXT = "__label__"
+# Hugging Face's translation data sets keep both sides in this column.
+_TRANSLATION = "translation"
+
+
+class Row(NamedTuple):
+    where: str
+    values: tuple[str, ...]
+
+
+def rows(
+    file: File, columns: Columns, reader: TextReader, optional: Collection[str] = ()
+) -> Iterator[Row]:
+    """Column names match in any case, and with any spaces. A null is '' for the bindings that
+    are `optional`."""
+    for where, record in records(file, columns, reader):
+        values = []
+        for binding, name in columns.items():
+            value = value_in(where, record, binding, name)
+            is_missing = value is None and binding in optional
+            values.append("" if is_missing else as_text(where, name, value))
+        yield Row(where, tuple(values))
+
+
+def records(
+    file: File, columns: Columns, reader: TextReader, usual: Sequence[str] = ()
+) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Each with its place. It has the `columns`, and those of the `usual` ones that there are."""
+    ending, wanted = files.ending(file), [*map(str, columns.values()), *usual]
+    tops = {plain(x) for name in wanted for x in (name, name.partition(".")[0], _TRANSLATION)}
+    if ending in COLUMNAR:
+
+        def choose(names: list[str]) -> list[str]:
+            known = set(map(plain, names))
+            has_all = all(plain(str(name).partition(".")[0]) in known for name in columns.values())
+            return [name for name in names if plain(name) in tops] * has_all or names
+
+        return columnar.records(file, choose)
+    start = next(filter(str.strip, reader.chunks(file, 4096)), "").lstrip()
+    if ending in JSON_LINES and not re.match(r"\[\s*\{", start):
+        return json_files.lines(file, reader)
+    if ending == "json" or re.match(r'(\[\s*)?\{\s*"', start):
+        return _unwrapped(json_files.values(file, reader), tops)
+    if start.startswith(_FASTTEXT) and ending not in ENDINGS:
+        return _fasttext(file, reader)
+    return _delimited(file, columns, wanted, reader)
+
+
+def mismatch(file: File, columns: Columns, reader: TextReader) -> UsageError | None:
+    """Why the file's first record can't be read with these columns, if it can't."""
+    try:
+        next(rows(file, columns, reader), None)
+    except UsageError as error:
+        return error
+    return None
+
+
+def value_in(where: str, record: Mapping[str, Any], binding: str, name: Column) -> Any:
+    if (name := str(name)) in record:
+        return record[name]
+    names, (first, dot, rest) = list(record), name.partition(".")
+    if plain(name) not in map(plain, names):
+        if dot and isinstance(inner := value_in(where, record, binding, first), dict | list):
+            inner = inner if isinstance(inner, dict) else {str(n): x for n, x in enumerate(inner)}
+            return value_in(where, inner, binding, rest)
+        if isinstance(record.get(_TRANSLATION), dict):
+            return value_in(where, record[_TRANSLATION], binding, name)
+    return record[names[_place(where, names, binding, name)]]
+
+
+def as_text(where: str, name: Column, value: Any) -> str:
+    if value is None or isinstance(value, list | dict):
+        inner = next(iter(value if isinstance(value, dict) else range(len(value or ()))), None)
+        hint = "" if inner is None else f", or name a part of it, as in '{name}.{inner}'"
+        shown = json.dumps(value, default=str)[:40]
+        raise UsageError(f"{where}: '{name}' is {shown}. Give a text or a number{hint}.")
+    if isinstance(value, bytes):
+        value = charsets.without_strays(charsets.decode(value, "utf-8", "surrogateescape"))
+    text = str(value)
+    # An escape can spell half of a character.
+    return tidied(text if text.isascii() else text.encode(errors="replace").decode())
+
+
+def _unwrapped(
+    found: Iterator[tuple[str, dict[str, Any]]], wanted: set[str]
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """An object such as {"version": 1, "data": [...]} stands for the objects that it lists."""
+    for where, record in found:
+        lists = [x for x in record.values() if isinstance(x, list) and x]
+        lists = [x for x in lists if all(isinstance(item, dict) for item in x)]
+        if len(lists) == 1 and wanted.isdisjoint(map(plain, record)):
+            yield from ((f"{where}, item {n}", item) for n, item in enumerate(lists[0], 1))
+        else:
+            yield where, record
+
+
+def _fasttext(file: File, reader: TextReader) -> Iterator[tuple[str, dict[str, str]]]:
+    for number, line in reader.lines(file):
+        if line.strip():
+            label, text = [*line.split(maxsplit=1), ""][:2]
+            if not label.startswith(_FASTTEXT) or text.startswith(_FASTTEXT):
+                raise UsageError(f"{file}:{number}: Start each line with one {_FASTTEXT}NAME.")
+            yield f"{file}:{number}", {"text": text, "label": label.removeprefix(_FASTTEXT)}
+
+
+def _delimited(
+    file: File, columns: Columns, wanted: Sequence[str], reader: TextReader
+) -> Iterator[tuple[str, dict[str, str]]]:
+    named = list(map(str, columns.values()))
+    by_number = named and all(name.isdecimal() for name in named)
+    if (header := delimited.header_of(file, named if by_number else wanted, reader)) is None:
+        return
+    where, hint = f"{file}:{header.line or 1}", _by_number(header.names, columns)
+    places = {str(x): _place(where, header.names, key, str(x), hint) for key, x in columns.items()}
+    needed = max(places.values(), default=len(header.names) - 1) + 1
+    if len(wanted) > len(named):
+        places = {name: n for n, name in enumerate(header.names)} | places
+    for where, fields in delimited.rows(file, header, needed, reader):
+        yield where, {name: fields[n] for name, n in places.items() if n < len(fields)}
+
+
+def _place(where: str, names: Sequence[str], binding: str, name: str, hint: str = "") -> int:
+    places = [place for place, other in enumerate(names) if plain(other) == plain(name)]
+    if len(places) > 1:
+        raise UsageError(f"{where}: Two columns are named '{name}'. Rename one.")
+    if not places and name.isdecimal() and 0 < int(name) <= len(names):
+        return int(name) - 1
+    if not places:
+        listing = ", ".join(other.strip()[:30] for other in names[:12])
+        raise UsageError(
+            f"{where}: There is no column '{name}' among: {listing}.{did_you_mean(name, names)} "
+            f"Set {binding} to the right one.{hint}"
+        )
+    return places[0]
+
+
+def _by_number(first: Sequence[str], columns: Columns) -> str:
+    """Bindings to try, where a text is the longest field and a label the shortest."""
+    by_length = sorted(range(1, len(first) + 1), key=lambda number: len(first[number - 1]))
+    guesses = {"text_column": by_length[-1], "label_column": by_length[0]}
+    flags = " ".join(
+        f"--gin.{binding}={guesses.get(binding.partition('.')[2], number)}"
+        for number, binding in enumerate(columns, 1)
+    )
+    return f"\nIf there is no header, number the columns from 1: {flags}" * (len(first) > 1)

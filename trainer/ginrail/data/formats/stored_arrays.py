@@ -1,0 +1,95 @@
+"""An array in one file or several, on a disk or in a bucket, of which only parts are read."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ginrail.errors import RunFailure, first_line
+from ginrail.paths import is_remote
+
+
+class Shard(NamedTuple):
+    path: str
+    rows: int
+    # The bytes before the first row.
+    header: int = 0
+
+
+def opened(shards: Sequence[Shard], dtype: Any, row_shape: Sequence[int] = ()) -> Any:
+    """Mapped into memory, if it is one local file."""
+    rows = sum(shard.rows for shard in shards)
+    if not rows:
+        return np.empty((0, *row_shape), dtype)
+    if len(shards) == 1 and not is_remote(shards[0].path):
+        return np.memmap(shards[0].path, dtype, "r", shards[0].header, (rows, *row_shape))
+    return StoredArray(shards, np.dtype(dtype), (rows, *row_shape))
+
+
+def spans(array: Any, starts: Any, stops: Any) -> list[np.ndarray]:
+    """`array[start:stop]` for each pair. From a bucket, they are fetched side by side."""
+    pairs = list(zip(map(int, starts), map(int, stops), strict=True))
+    if isinstance(array, StoredArray):
+        return array.read(pairs)
+    view = np.asarray(array)
+    return [view[start:stop] for start, stop in pairs]
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    """Slicing it reads nothing. `np.asarray` reads it all."""
+
+    shards: Sequence[Shard]
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    first: int = 0
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> "StoredArray":
+        chosen = range(len(self))[rows]
+        return replace(self, shape=(len(chosen), *self.shape[1:]), first=self.first + chosen.start)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self.read([(0, len(self))])[0], dtype)
+
+    def read(self, pairs: Sequence[tuple[int, int]]) -> list[np.ndarray]:
+        import fsspec
+
+        ranges = [self._ranges(start, min(stop, len(self))) for start, stop in pairs]
+        every = [x for some in ranges for x in some]
+        path = self.shards[0].path
+        system = fsspec.filesystem(path.partition("://")[0] if is_remote(path) else "file")
+        try:
+            columns = map(list, zip(*every, strict=True))
+            found = system.cat_ranges(*columns, on_error="raise") if every else []
+            for content, (file, start, stop) in zip(found, every, strict=True):
+                if isinstance(content, Exception) or len(content) != stop - start:
+                    raise (
+                        content
+                        if isinstance(content, Exception)
+                        else EOFError(f"{file} is cut short")
+                    )
+        except Exception as error:  # Each file system has errors of its own.
+            raise RunFailure(
+                f"Can't read the data beside {path}: {first_line(error)}. Check the files."
+            ) from None
+        contents = iter(found)
+        joined = (b"".join(itertools.islice(contents, len(some))) for some in ranges)
+        return [np.frombuffer(x, self.dtype).reshape(-1, *self.shape[1:]) for x in joined]
+
+    def _ranges(self, start: int, stop: int) -> list[tuple[str, int, int]]:
+        size = self.dtype.itemsize * int(np.prod(self.shape[1:]))
+        start, stop, ranges = start + self.first, stop + self.first, []
+        for path, rows, header in self.shards:
+            if max(start, 0) < min(stop, rows):
+                ranges.append(
+                    (path, header + size * max(start, 0), header + size * min(stop, rows))
+                )
+            if (stop := stop - rows) <= 0:
+                break
+            start -= rows
+        return ranges

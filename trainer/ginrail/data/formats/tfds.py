@@ -1,0 +1,185 @@
+"""Data sets from TensorFlow Datasets: tfds:NAME, tfds:NAME:SPLIT, or a prepared folder."""
+
+import contextlib
+import fnmatch
+import functools
+import hashlib
+import operator
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from etils import epath
+
+from ginrail import charsets
+from ginrail.data.formats import cache
+from ginrail.data.formats.downloads import prepare
+from ginrail.data.formats.layout import LAST_TENTH
+from ginrail.data.formats.listing import Node, node_at
+from ginrail.data.formats.records.tables import Columns, Row
+from ginrail.data.lazy_tensorflow import tensorflow, tensorflow_datasets
+from ginrail.data.loading.sources import Source, Splits
+from ginrail.data.loading.tf_data import Records
+from ginrail.errors import UsageError, did_you_mean, first_line
+from ginrail.paths import as_path
+
+PREFIX = "tfds:"
+
+# What follows the last colon is a split, unless it is a version.
+_NAME_AND_SPLIT = re.compile(r"(.*?)(?::([A-Za-z_][^/]*))?")
+
+
+def find(path: str, eval_split: str | None) -> "Dataset | None":
+    """None if the path is that of other files. It downloads what isn't there yet."""
+    match: Any = _NAME_AND_SPLIT.fullmatch(path.removeprefix(PREFIX))
+    name, split = match.groups() if path.startswith(PREFIX) else (path, None)
+    if not path.startswith(PREFIX) or name.startswith("/") or "://" in name:
+        if folder := _prepared_folder(as_path(name)):
+            return Dataset(_builder_in(folder), split or "train", eval_split)
+        if not path.startswith(PREFIX):
+            return None
+    return Dataset(_builder_of(name), split or "train", eval_split)
+
+
+class Dataset:
+    """It holds out `eval_split`, or else 'validation', or else the last 10% of `train`."""
+
+    def __init__(self, builder: Any, train: str, eval_split: str | None) -> None:
+        self._builder, self._info = builder, builder.info
+        self.folder = str(builder.data_dir)
+        self.stamp = list(cache.stamps([as_path(self.folder) / "dataset_info.json"]))
+        self.is_streamed = self._info.file_format.value != "array_record"
+        usual = "validation" if "validation" in self._info.splits else LAST_TENTH
+        self.origin = eval_split or usual
+        self.splits: tuple[Any, Any] = train, self.origin
+        try:
+            if self.origin == LAST_TENTH and train == "train":
+                self.splits = "train[:90%]", LAST_TENTH
+            elif self.origin == LAST_TENTH:
+                *most, last = tensorflow_datasets().even_splits(train, 10)
+                self.splits, self.origin = (functools.reduce(operator.add, most), last), "a tenth"
+            self._sizes = [self._info.splits[split].num_examples for split in self.splits]
+        except (KeyError, ValueError, AssertionError) as error:
+            raise UsageError(
+                f"Can't read {train} and {self.origin} of '{builder.name}', which has the splits "
+                f"{', '.join(self._info.splits)}: {first_line(error)}."
+            ) from None
+        if not all(self._sizes):
+            raise UsageError(f"{train} or {self.origin} of '{builder.name}' is empty. Take more.")
+
+    def feature(self, binding: str, name: str) -> Any:
+        features = self._info.features
+        if name not in features:
+            raise UsageError(
+                f"'{self._builder.name}' has no feature '{name}'. "
+                f"Set {binding} to one of {', '.join(features.keys())}."
+            )
+        return features[name]
+
+    def stream(
+        self,
+        split: Any,
+        to_records: Callable[[Any], Any],
+        decode: Callable[[Any], tuple[Any, Any]],
+        undecoded: tuple[str, ...] = (),
+    ) -> Records:
+        """For TFRecord, which can only be read in order."""
+        return Records(lambda seed: to_records(self._opened(split, seed, undecoded)), decode)
+
+    def indexed(self, split: Any) -> Any:
+        """For ArrayRecord: a sequence of decoded records."""
+        return self._builder.as_data_source(split)
+
+    def rows(self, split: Any, columns: Columns) -> Iterator[Row]:
+        """As a table has them, with a class by its name if it has one."""
+        features = {str(x): self.feature(binding, str(x)) for binding, x in columns.items()}
+
+        def as_text(name: str, value: Any) -> str:
+            if isinstance(value, bytes):
+                return charsets.decode(value, "utf-8", "replace")
+            is_class = hasattr(features[name], "int2str") and value >= 0
+            return features[name].int2str(int(value)) if is_class else str(value)
+
+        records = (
+            self._opened(split).as_numpy_iterator() if self.is_streamed else self.indexed(split)
+        )
+        for index, record in enumerate(records):
+            values = tuple(as_text(name, record[name]) for name in map(str, columns.values()))
+            yield Row(f"{self._builder.name}, record {index} of {split}", values)
+
+    def described(self, train: Source, held_out: Source) -> Splits:
+        info, sizes = self._info, self._sizes
+        contents = [(s.name, s.num_examples, s.num_bytes) for s in info.splits.values()]
+        identity = repr([info.full_name, contents, sizes, list(map(str, self.splits))])
+        return Splits(
+            train,
+            held_out,
+            "input",
+            hashlib.sha256(identity.encode()).hexdigest()[:16],
+            f"{info.full_name}, {sizes[0]:,} records and {sizes[1]:,} held out ({self.origin})",
+        )
+
+    def _opened(self, split: Any, seed: int | None = None, undecoded: tuple[str, ...] = ()) -> Any:
+        tfds = tensorflow_datasets()
+        dataset = self._builder.as_dataset(
+            split,
+            shuffle_files=seed is not None,
+            decoders={name: tfds.decode.SkipDecoding() for name in undecoded},
+            read_config=tfds.ReadConfig(shuffle_seed=seed, try_autocache=False),
+        )
+        options = tensorflow().data.Options()
+        options.deterministic = True
+        return dataset.with_options(options)
+
+
+def _prepared_folder(path: epath.Path) -> epath.Path | None:
+    """The folder of a version, which may also be the only one up to two levels down."""
+    top = node_at(path)
+    below = _folders_in(top) if top else []
+    nested = below + [folder for parent in below for folder in _folders_in(parent)]
+    versions = [node for node in nested if fnmatch.fnmatch(node.path.name, "*.*.*")]
+    found = sorted(
+        node.path
+        for node in filter(None, [top, *versions])
+        if {"features.json", "dataset_info.json"} <= set(_entries_of(node))
+    )
+    if len(found) > 1:
+        raise UsageError(f"{path} has several prepared data sets. Name one, such as {found[-1]}.")
+    return found[0] if found else None
+
+
+def _folders_in(node: Node) -> list[Node]:
+    return [x for name, x in _entries_of(node).items() if x.is_folder and not name.startswith(".")]
+
+
+def _entries_of(node: Node) -> dict[str, Node]:
+    try:
+        return node.children()
+    except OSError:  # Listing it as data will say what is wrong.
+        return {}
+
+
+def _builder_in(folder: epath.Path) -> Any:
+    try:
+        return tensorflow_datasets().builder_from_directory(str(folder))
+    except Exception as error:
+        raise UsageError(
+            f"TFDS can't open {folder}: {first_line(error)}. Prepare it again."
+        ) from None
+
+
+def _builder_of(name: str) -> Any:
+    tfds = tensorflow_datasets()
+    known = tfds.list_builders(with_community_datasets=False)
+    try:
+        builder = tfds.builder(name)
+    except Exception as error:
+        is_known = re.split("[/:]", name)[0] in known
+        reason = f" {first_line(error)}." if is_known else did_you_mean(name, known)
+        raise UsageError(f"TFDS has no data set '{name}'.{reason}") from None
+    if builder.is_prepared():
+        return builder
+    with contextlib.redirect_stdout(sys.stderr):
+        prepare(builder)
+    return tfds.builder(name)  # If another process prepared it, this builder lacks its splits.

@@ -1,0 +1,64 @@
+"""What a data set declares about itself, and how it is loaded."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Protocol, runtime_checkable
+
+from ginrail.data.loading.batches import Batch
+from ginrail.data.loading.sources import Splits
+from ginrail.data.tokenizers import Artifacts, Tokenizer, Vocabulary
+
+Task = Literal[
+    "language modelling", "translation", "text classification", "image classification", "other"
+]
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    """What is known of a data set before anything is read.
+
+    Args:
+        task: decides what `ginrail sample` does with the run: `'language modelling'`,
+            `'translation'`, `'text classification'`, `'image classification'` or `'other'`.
+        tokenizer: turns its text into tokens.
+        length: the most tokens that an input can have.
+        inputs: the names of the model's inputs, in order.
+        tokens_of: encodes a sentence to translate or classify, as training does.
+        blank_batch: gives one example of the right shapes, so that `ginrail plan` needs no files.
+        is_chat: whether the text is conversations, written out by the tokenizer's chat template.
+    """
+
+    task: Task = "other"
+    tokenizer: Tokenizer | None = None
+    length: int | None = None
+    inputs: tuple[str, ...] = ("input",)
+    tokens_of: Callable[[str, Vocabulary], list[int]] | None = None
+    blank_batch: Callable[[], Batch] | None = None
+    is_chat: bool = False
+
+
+@runtime_checkable
+class Data(Protocol):
+    """A description of a data set, which reads nothing before `load`.
+
+    It says what it is in an attribute or property `spec`, a `DataSpec`.
+    """
+
+    def load(self, kept: Artifacts | None = None) -> Splits:
+        """`kept` has the files that the run has learnt from its data, such as a vocabulary."""
+
+
+def spec_of(data: Any) -> DataSpec:
+    """A class written for release 0.1 has no spec, and shows what it is by its attributes."""
+    if isinstance(spec := getattr(data, "spec", None), DataSpec):
+        return spec
+    tokenizer, length = getattr(data, "tokenizer", None), getattr(data, "seq_len", None)
+    spec = DataSpec("other", tokenizer, length or getattr(data, "max_len", None))
+    spec = replace(spec, task="language modelling") if tokenizer and length else spec
+    return replace(spec, blank_batch=getattr(data, "blank_batch", None))
+
+
+def load(data: Any, kept: Artifacts) -> Splits:
+    """Release 0.1 also took a `load` with no argument."""
+    return data.load(kept) if inspect.signature(data.load).parameters else data.load()

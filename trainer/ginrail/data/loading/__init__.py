@@ -1,0 +1,1 @@
+"""From examples to batches: their order, each host's shard, padding and prefetching."""

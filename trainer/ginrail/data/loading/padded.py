@@ -1,0 +1,52 @@
+"""Examples of uneven length, batched with others of about their length."""
+
+import bisect
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from ginrail.data.loading.indexed import Examples, Indexed
+from ginrail.data.loading.sources import HostShard
+from ginrail.data.tokenizers import PADDING
+
+# A longer pool wastes less on padding, and makes batches less random.
+POOL_BATCHES = 100
+
+
+class Padded(Indexed):
+    """A training batch is as wide as the first of `buckets` that holds it, so that there is one
+    compilation for each. In evaluation, all batches are as wide as the longest example."""
+
+    def __init__(
+        self,
+        lengths: np.ndarray,
+        buckets: Sequence[int],
+        batch: Callable[[np.ndarray, int], Examples],
+        widest: int | None = None,
+    ) -> None:
+        self._lengths, self._batch, longest = lengths, batch, widest or int(lengths.max())
+        self._widths = [*sorted(width for width in buckets if width < longest), longest]
+
+    def count(self, training: bool) -> int:
+        return len(self._lengths)
+
+    def read(self, indices: np.ndarray, epoch_seed: tuple[int, int] | None) -> Examples:
+        return self._batch(indices, self._widths[-1])
+
+    def shuffled(self, shard: HostShard, seed: int, epoch: int, skip: int) -> Iterator[Examples]:
+        rng, size = np.random.default_rng([seed, epoch]), shard.batch_size
+        order = np.resize(
+            rng.permutation(len(self._lengths)), -(-len(self._lengths) // size) * size
+        )
+        buckets = np.searchsorted(self._widths, self._lengths[order])
+        order = order[np.lexsort((buckets, np.arange(len(order)) // (POOL_BATCHES * size)))]
+        for indices in rng.permutation(order.reshape(-1, size))[skip // size :]:
+            width = self._widths[bisect.bisect_left(self._widths, self._lengths[indices].max())]
+            yield self._batch(indices[shard.rows], width)
+
+
+def pad(sequences: Sequence[Sequence[int] | np.ndarray], width: int) -> np.ndarray:
+    rows = np.full((len(sequences), width), PADDING, np.int32)
+    for row, tokens in zip(rows, sequences, strict=True):
+        row[: len(tokens)] = tokens
+    return rows

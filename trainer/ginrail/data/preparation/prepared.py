@@ -1,0 +1,215 @@
+"""A data set as arrays, and the folder in which `ginrail prepare` keeps them."""
+
+import base64
+import dataclasses
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+
+from ginrail.data.formats import cache, stored_arrays, tfds
+from ginrail.data.formats.listing import node_at
+from ginrail.data.formats.outputs import PREPARED_INDEX as INDEX
+from ginrail.data.formats.stored_arrays import Shard
+from ginrail.data.loading.sources import Splits, ValueRange
+from ginrail.data.preparation.statistics import Findings
+from ginrail.data.tokenizers import Artifacts
+from ginrail.errors import RunFailure, UsageError, first_line, is_outage
+from ginrail.paths import as_path, is_remote, write_whole
+
+FORMAT_VERSION = 1
+SHARD_BYTES = 2**26
+
+# The options that act when a batch is read, and so may differ from those at preparation.
+_AT_READING = "path", "length_buckets", "crop_padding", "flip", "Text.seq_len", "Text.pack"
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """All that a data set needs to give its batches. An array may be a `StoredArray`."""
+
+    arrays: dict[str, Any]
+    fingerprint: str
+    summary: str
+    kept: Artifacts
+    extents: Sequence[ValueRange]
+    findings: Findings
+    facts: dict[str, Any] = field(default_factory=dict)
+
+    def splits(self, name: str, sources: Sequence[Any], input_name: Any, unit: str) -> Splits:
+        """The `sources` to train on, to evaluate on, and both as one."""
+        return Splits(
+            sources[0],
+            sources[1],
+            input_name,
+            self.fingerprint,
+            f"{name}, {self.summary}",
+            sources[2],
+            unit,
+            self.kept,
+            self.extents,
+            self.findings.notes,
+            self.findings.details,
+        )
+
+
+@runtime_checkable
+class Preparable(Protocol):
+    path: str | None
+
+    def _to_arrays(self, kept: Artifacts) -> Prepared:
+        """Reads and tokenises its files, through the cache."""
+
+
+def prepare(data: Any, output: str) -> dict[str, Any]:
+    """Writes the data set's arrays to the folder, and says what they are."""
+    if not isinstance(data, Preparable):
+        raise UsageError(
+            "Only Text, Chat, LabelledText, ParallelText and Images can be prepared, not "
+            f"{type(data).__name__}. Of a Mixture, prepare each source with a config of its own."
+        )
+    if data.path and as_path(output).is_relative_to(as_path(data.path)):
+        raise UsageError(f"{output} lies within the data. Give --output a folder outside it.")
+    prepared = read_or_make(data, {})
+    return {
+        "data": prepared.summary,
+        "fingerprint": prepared.fingerprint,
+        "bytes": _write(prepared, data, output),
+        "warnings": prepared.findings.notes,
+    }
+
+
+def _write(prepared: Prepared, data: Any, output: str) -> int:
+    """Returns the bytes of its arrays. It goes on from the shards that it had written before."""
+    folder, size = as_path(output), 0
+    arrays = {
+        name: {"dtype": x.dtype.str, "shape": list(x.shape), "shard_rows": _shard_rows(x)}
+        for name, x in prepared.arrays.items()
+    }
+    index = {
+        "format_version": FORMAT_VERSION,
+        "data": type(data).__name__,
+        "options": _options_of(data),
+        "fingerprint": prepared.fingerprint,
+        "arrays": arrays,
+    }
+    index["kept"] = {name: base64.b64encode(x).decode() for name, x in prepared.kept.items()}
+    rest = {
+        "summary": prepared.summary,
+        "extents": [extent[:3] for extent in prepared.extents],
+        "facts": prepared.facts,
+        **vars(prepared.findings),
+    }
+    try:
+        node = node_at(folder)
+        if node and not node.is_folder:
+            raise UsageError(f"{folder} is a file. Give --output a new folder.")
+        present = set(node.children() if node else ())
+        earlier = _index_in(folder) if INDEX in present else {}
+        if present - {f".{INDEX}.draft"} and any(earlier.get(k) != x for k, x in index.items()):
+            raise UsageError(f"{folder} has other files or other data. Give --output a new folder.")
+        if not is_remote(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        if not earlier:
+            write_whole(folder / INDEX, json.dumps(index).encode())
+        with cache.progress("Writing", None, "B") as bar:
+            for name, array in prepared.arrays.items():
+                step = arrays[name]["shard_rows"]
+                for number, shard in enumerate(_shards(folder, name, arrays[name])):
+                    if as_path(shard.path).name not in present:
+                        content = np.asarray(array[number * step : (number + 1) * step]).tobytes()
+                        write_whole(as_path(shard.path), content)
+                        bar.update(len(content))
+                size += array.dtype.itemsize * int(np.prod(array.shape))
+        write_whole(folder / INDEX, json.dumps(index | rest).encode())
+    except OSError as error:
+        raise RunFailure(f"Can't write {folder}: {first_line(error)}. Check --output.") from None
+    return size
+
+
+def read_or_make(data: Any, kept: Artifacts) -> Prepared:
+    return read(data, kept) or data._to_arrays(kept)
+
+
+def read(data: Any, kept: Artifacts) -> Prepared | None:
+    """None, unless the data's path is a folder that `prepare` made."""
+    path = data.path
+    if not path or path.startswith(tfds.PREFIX) or not _has_index(folder := as_path(path)):
+        return None
+    index = _index_in(folder)
+    if "summary" not in index:
+        raise UsageError(f"{folder} isn't complete. Run `ginrail prepare` again to finish it.")
+    remedy = "Prepare it with this config, or give --data the original files."
+    if index["data"] != type(data).__name__:
+        raise UsageError(f"{folder} was prepared for {index['data']}. {remedy}")
+    for name, value in _options_of(data).items():
+        if (theirs := index["options"].get(name, "its default")) != value:
+            raise UsageError(f"{folder} was prepared with {name} = {theirs}, not {value}. {remedy}")
+    own = {name: base64.b64decode(content) for name, content in index["kept"].items()}
+    if other := [name for name in own if kept.get(name, own[name]) != own[name]]:
+        raise UsageError(
+            f"{folder} was prepared with another {other[0]} than this run's. "
+            "Give --data the original files."
+        )
+    try:
+        arrays = {
+            name: stored_arrays.opened(
+                _shards(folder, name, form), form["dtype"], form["shape"][1:]
+            )
+            for name, form in index["arrays"].items()
+        }
+    except (OSError, ValueError) as error:
+        raise UsageError(f"{folder} is damaged: {first_line(error)}. Prepare a new one.") from None
+    extents = [unplaced(path, *extent) for extent in index["extents"]]
+    findings = Findings(index["notes"], index["details"])
+    return Prepared(
+        arrays, index["fingerprint"], index["summary"], own, extents, findings, index["facts"]
+    )
+
+
+def unplaced(where: str, kind: Any, lowest: int, highest: int) -> ValueRange:
+    """For values whose files have no lines to point to."""
+    return ValueRange(kind, lowest, highest, lambda _: (where, lowest if lowest < 0 else highest))
+
+
+def _has_index(folder: Any) -> bool:
+    try:
+        return (folder / INDEX).exists()
+    except OSError as error:
+        if is_outage(error):
+            raise
+        return False  # Listing it will say what is wrong.
+
+
+def _index_in(folder: Any) -> dict[str, Any]:
+    try:
+        index = json.loads((folder / INDEX).read_bytes())
+        is_newer = index["format_version"] > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError):
+        raise UsageError(f"{folder / INDEX} is damaged. Prepare a new folder.") from None
+    if is_newer:
+        raise UsageError(f"{folder} was prepared by a newer ginrail. Upgrade ginrail.")
+    return index
+
+
+def _options_of(data: Any) -> dict[str, str]:
+    owner, options = type(data).__name__, {}
+    for name in (x.name for x in dataclasses.fields(data)):
+        if name not in _AT_READING and f"{owner}.{name}" not in _AT_READING:
+            value = getattr(data, name)
+            options[f"{owner}.{name}"] = repr(tuple(value) if isinstance(value, list) else value)
+    return options
+
+
+def _shard_rows(array: Any) -> int:
+    return max(1, SHARD_BYTES // (array.dtype.itemsize * int(np.prod(array.shape[1:]))))
+
+
+def _shards(folder: Any, name: str, form: dict[str, Any]) -> list[Shard]:
+    rows, step = form["shape"][0], form["shard_rows"]
+    return [
+        Shard(f"{folder}/{name}-{number:05}", min(step, rows - start))
+        for number, start in enumerate(range(0, rows, step))
+    ]

@@ -1,0 +1,218 @@
+"""Records of a few texts each in the cache, in two stages: UTF-8, then a vocabulary's tokens."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ginrail.data.formats import cache, files, layout, stored_arrays, tfds
+from ginrail.data.formats.files import File
+from ginrail.data.formats.records.tables import Columns, Row
+from ginrail.data.formats.text_files import TextReader
+from ginrail.data.preparation import tokenising
+from ginrail.data.preparation.statistics import Findings
+from ginrail.data.tokenizers import Artifacts, Tokenizer, Vocabulary, vocabulary_for
+from ginrail.errors import UsageError
+
+# Reads a file, or two that belong together.
+Part = Callable[[], Iterator[Row]]
+# From a vocabulary and some records' texts to rows for each array.
+Encode = Callable[[Vocabulary, list[tuple[str, ...]]], dict[str, np.ndarray]]
+
+
+class Block(NamedTuple):
+    """Consecutive records, from number `first`. `ends` is [records, texts]."""
+
+    first: int
+    content: bytes
+    ends: np.ndarray
+
+    def values(self) -> list[tuple[str, ...]]:
+        edges = itertools.pairwise([0, *self.ends.ravel().tolist()])
+        texts = (self.content[start:stop].decode() for start, stop in edges)
+        return list(zip(*[texts] * self.ends.shape[1], strict=True))
+
+
+@dataclass(frozen=True)
+class Records:
+    """The training records, and then those of the held-out split, if the data has one."""
+
+    entry: cache.Entry
+    parts: Sequence[tuple[str, Part]]
+    origin: str
+    division: layout.Division | None
+    notes: list[str]
+
+    @classmethod
+    def at(
+        cls,
+        path: str,
+        eval_split: str | None,
+        columns: Columns,
+        reader: TextReader,
+        parts_in: Callable[[Sequence[File]], Iterable[Part]],
+        of_tfds: Callable[[Row], Row] = lambda row: row,
+    ) -> "Records":
+        division, splits = None, ("train", "held out")
+        if dataset := tfds.find(path, eval_split):
+
+            def read(split: Any) -> Iterator[Row]:
+                return map(of_tfds, dataset.rows(split, columns))
+
+            found = [[functools.partial(read, split)] for split in dataset.splits]
+            origin, version, names = dataset.origin, dataset.stamp, list(map(str, dataset.splits))
+        else:
+            division = layout.divided(files.unpacked_at(path), eval_split)
+            groups = [group for group in (division.train, division.held_out) if group]
+            found = [list(parts_in(group)) for group in groups]  # type: ignore[arg-type]
+            version = [list(cache.stamps(group)) for group in groups]
+            origin, names = division.origin, [str(group[0]) for group in groups]
+        parts: Any = [(x, part) for x, some in zip(splits, found, strict=False) for part in some]
+        name = reader.owner, reader.encoding, names[0], origin, columns, path
+        entry = cache.cached(name, version, functools.partial(_write, parts, reader))
+        for split, first in zip(splits, names, strict=False):
+            if not entry.facts.get(split):
+                raise UsageError(f"{first}:1: The data is empty. Add examples, or name other data.")
+        notes = division.notes(reader.owner) if division else []
+        notes = list(dict.fromkeys([*notes, *reader.notes, *entry.facts["notes"]]))
+        return cls(entry, parts, origin, division, notes)
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    @property
+    def in_training(self) -> int | None:
+        """How many are, if the data says."""
+        return self.entry.facts["train"] if "held out" in self.entry.facts else None
+
+    def held_out(self) -> np.ndarray:
+        return np.arange(len(self)) >= (self.in_training or len(self) * 9 // 10)
+
+    def summary(self, held_out: np.ndarray, kind: str, is_used: Any = True) -> str:
+        counts = [int((part & is_used).sum()) for part in (~held_out, held_out)]
+        files = f", {self.division.summary()}" if self.division else ""
+        return f"{counts[0]:,} {kind} and {counts[1]:,} held out ({self.origin}){files}"
+
+    def findings(self) -> Findings:
+        return Findings(self.notes, self.division.details() if self.division else None)
+
+    def where(self, index: int) -> str:
+        """It reads the files again, since only a mistake needs this."""
+        rows = itertools.chain.from_iterable(part() for _, part in self.parts)
+        return next(itertools.islice(rows, index, None)).where
+
+    def sizes(self) -> np.ndarray:
+        """In bytes, [records, texts]."""
+        return np.diff(self._ends.ravel(), prepend=0).reshape(self._ends.shape)
+
+    def blocks(self) -> Iterator[Block]:
+        last, first, start = np.ascontiguousarray(self._ends[:, -1]), 0, 0
+        while first < len(self):
+            stop = max(first + 1, int(np.searchsorted(last, start + tokenising.JOB_BYTES)))
+            content = self.entry.read("text", start, int(last[stop - 1])).tobytes()
+            yield Block(first, content, np.array(self._ends[first:stop]) - start)
+            first, start = stop, start + len(content)
+
+    def vocabulary(
+        self,
+        tokenizer: Tokenizer,
+        kept: Artifacts,
+        held_out: np.ndarray,
+        texts_of: Callable[[tuple[str, ...]], Iterable[str]],
+    ) -> tuple[Vocabulary, Artifacts]:
+        def texts() -> list[str]:
+            sizes = self.sizes().sum(1) * ~held_out
+            share = min(1, tokenising.SAMPLE_BYTES / max(1, sizes.sum()))
+            # At random, since a fixed stride could follow a pattern in the file.
+            is_taken = ~held_out & (np.random.default_rng(0).random(len(self)) < share)
+            chosen = (itertools.compress(x.values(), is_taken[x.first :]) for x in self.blocks())
+            return [
+                text
+                for values in itertools.chain.from_iterable(chosen)
+                for text in texts_of(values)
+            ]
+
+        return vocabulary_for(
+            tokenizer, kept, lambda: tokenising.learn(tokenizer, self.entry, "train", texts)
+        )
+
+    def tokenised(self, tokenizer: Tokenizer, kept: Artifacts, encode: Encode) -> cache.Entry:
+        """`encode` is a frozen dataclass, so that it names the entry and can go to a worker."""
+        learnt, size = kept.get(tokenizer.file_name, b""), len(self.entry.arrays["text"])
+
+        def build(draft: cache.Draft) -> dict[str, Any]:
+            work = functools.partial(_encoded, encode)
+            results = functools.partial(tokenising.results, work, tokenizer, learnt, size)
+            with cache.progress("Tokenising", len(self), " records") as bar:
+                for arrays in draft.steps(self.blocks(), results):
+                    if isinstance(arrays, tuple):
+                        raise UsageError(f"{self.where(arrays[0])}: {arrays[1]}")
+                    for name, rows in arrays.items():
+                        draft(name, rows)
+                    bar.update(draft.length("lengths") - bar.n)
+            return {}
+
+        return tokenising.cached(tokenizer, learnt, self.entry, encode, build)
+
+    @property
+    def _ends(self) -> np.ndarray:
+        return self.entry.arrays["ends"]
+
+
+class Sequences:
+    """Tokenised records, of which only the lengths are held in memory."""
+
+    def __init__(self, arrays: dict[str, Any]) -> None:
+        self._arrays, self.lengths = arrays, np.asarray(arrays["lengths"])
+        self._edges = np.concatenate([[0], self.lengths.sum(1).cumsum()])
+
+    def read(self, name: str, indices: np.ndarray) -> list[np.ndarray]:
+        """From an array with a row for each token."""
+        starts, stops = self._edges[indices], self._edges[indices + 1]
+        return stored_arrays.spans(self._arrays[name], starts, stops)
+
+
+def _write(parts: Sequence[tuple[str, Part]], reader: TextReader, draft: cache.Draft) -> Any:
+    notes = draft.facts.setdefault("notes", [])
+    with cache.progress("Reading the records", None, " records") as bar:
+        for split, part in draft.steps(parts):
+            try:
+                count = _append(part(), draft, bar)
+            except UsageError as error:
+                if split == "train" or "There is no column" not in str(error):
+                    raise
+                raise UsageError(
+                    f"{error}\nTo hold out other data, set {reader.owner}.eval_split = "
+                    f"'{layout.LAST_TENTH}'."
+                ) from None
+            draft.facts[split] = draft.facts.get(split, 0) + count
+            notes += [note for note in reader.notes if note not in notes]
+    return {}
+
+
+def _append(rows: Iterator[Row], draft: cache.Draft, bar: Any) -> int:
+    count = 0
+    while some := list(itertools.islice(rows, 256)):
+        texts = [text.strip().encode() for row in some for text in row.values]
+        ends = draft.length("text") + np.cumsum(list(map(len, texts)), dtype=np.int64)
+        draft("ends", ends.reshape(len(some), -1))
+        draft("text", np.frombuffer(b"".join(texts), np.uint8))
+        count += len(some)
+        bar.update(len(some))
+    return count
+
+
+def _encoded(encode: Encode, vocabulary: Vocabulary, block: Block) -> Any:
+    """The arrays, or else the number of the first record that fails, and why."""
+    try:
+        return encode(vocabulary, block.values())
+    except UsageError:
+        for index, values in enumerate(block.values(), block.first):
+            try:
+                encode(vocabulary, [values])
+            except UsageError as error:
+                return index, str(error)
+        raise

@@ -1,0 +1,150 @@
+"""Any of our tokenizers as the files that transformers' AutoTokenizer opens."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from ginrail.data.tokenizers import bundle
+from ginrail.data.tokenizers.backends import TokenizerJson
+from ginrail.data.tokenizers.bundle import BundledVocabulary
+from ginrail.data.tokenizers.byte import Bytes
+from ginrail.data.tokenizers.character import Characters
+from ginrail.data.tokenizers.chat import ChatFormat
+from ginrail.data.tokenizers.interface import (
+    END,
+    END_TEXT,
+    PADDING,
+    PADDING_TEXT,
+    UNKNOWN,
+    UNKNOWN_TEXT,
+    Artifacts,
+    Tokenizer,
+    prompt_tokens,
+    vocabulary_for,
+)
+from ginrail.data.tokenizers.sentence_piece import SentencePiece
+from ginrail.errors import UsageError
+
+_RESERVED = {PADDING: PADDING_TEXT, END: END_TEXT, UNKNOWN: UNKNOWN_TEXT}
+_SPACE = "\u2581"
+_PROBE = "The 12 cafés  weren't open,\n\n so we (all 3) left.\nÇa va? 東京"
+
+
+def huggingface_files(
+    tokenizer: Tokenizer, artifacts: Artifacts, with_chat_template: bool
+) -> dict[str, bytes]:
+    """By name. A pretrained tokenizer keeps its own chat template in any case."""
+
+    def missing() -> NoReturn:
+        raise UsageError(f"The run has no {tokenizer.file_name}. Restore it.")
+
+    vocabulary, kept = vocabulary_for(tokenizer, artifacts, missing)
+    config: dict[str, Any] = {"pad_token": PADDING_TEXT, "eos_token": END_TEXT}
+    template = ChatFormat(vocabulary).template if with_chat_template else None
+    if isinstance(vocabulary, BundledVocabulary):
+        converted, template = _of_bundle(vocabulary), template or vocabulary.chat_template
+        config = {k: x for k, x in vocabulary.config.items() if k == "model_max_length"}
+        config |= vocabulary.roles
+    else:
+        converted = _of_ours(tokenizer, kept.get(tokenizer.file_name, b""))
+        converted.add_special_tokens(list(config.values()))
+    if converted.encode(_PROBE).ids != prompt_tokens(vocabulary, _PROBE):
+        raise _unfit(tokenizer, "it would give other tokens there")
+    # The generic class takes tokenizer.json as it is, where a model's own rebuilds parts of it.
+    config |= {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+    config["model_input_names"] = ["input_ids", "attention_mask"]
+    files = {bundle.TOKENIZER: converted.to_str(), bundle.CONFIG: json.dumps(config, indent=2)}
+    files |= {bundle.TEMPLATE: template} if template else {}
+    return {name: text.encode() for name, text in files.items()}
+
+
+def _unfit(tokenizer: Any, reason: str) -> UsageError:
+    return UsageError(
+        f"{tokenizer} can't be written as a tokenizer.json, since {reason}. "
+        "Export in ginrail's own format, or train with ByteLevelBPE."
+    )
+
+
+def _of_ours(tokenizer: Tokenizer, learnt: bytes) -> Any:
+    from tokenizers import Tokenizer as Converted
+    from tokenizers import decoders, models
+
+    if isinstance(tokenizer, SentencePiece):
+        return _of_pieces(learnt, _RESERVED)
+    if isinstance(tokenizer, Bytes):
+        # No character is a token, so each falls back to its bytes.
+        names = [PADDING_TEXT, END_TEXT, *(f"<0x{byte:02X}>" for byte in range(END + 1, 256))]
+    elif isinstance(tokenizer, Characters):
+        names = [*_RESERVED.values(), *json.loads(learnt)["characters"]]
+    else:
+        raise _unfit(type(tokenizer).__name__, "it is Python code")
+    ids = {name: token for token, name in enumerate(names)}
+    if len(ids) < len(names):
+        raise _unfit(tokenizer, "its text had the control characters that stand for special tokens")
+    is_bytes = isinstance(tokenizer, Bytes)
+    options: Any = {"byte_fallback": True} if is_bytes else {"unk_token": UNKNOWN_TEXT}
+    converted = Converted(models.BPE(ids, [], **options))
+    converted.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    return converted
+
+
+def _of_bundle(vocabulary: BundledVocabulary) -> Any:
+    from tokenizers import processors
+
+    backend, start = vocabulary.backend, vocabulary.special_token_ids.start
+    if isinstance(backend, TokenizerJson):
+        return backend.tokenizer
+    converted = _of_pieces(vocabulary.pieces, {n: text for text, n in backend.special.items()})
+    converted.add_special_tokens(sorted(backend.special, key=backend.special.__getitem__))
+    if start is not None:
+        text = backend.text_of(start)
+        converted.post_processor = processors.TemplateProcessing(
+            single=[text, "$A"], special_tokens=[(text, start)]
+        )
+    return converted
+
+
+def _of_pieces(model: bytes, renamed: Mapping[int, str]) -> Any:
+    from sentencepiece import sentencepiece_model_pb2
+    from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
+    from tokenizers import Tokenizer as Converted
+
+    proto = sentencepiece_model_pb2.ModelProto.FromString(model)
+    training, spec = proto.trainer_spec, proto.normalizer_spec
+    names = [renamed.get(token, x.piece) for token, x in enumerate(proto.pieces)]
+    scores = {name: x.score for name, x in zip(names, proto.pieces, strict=True)}
+    if training.model_type == training.UNIGRAM:
+        pieces = list(scores.items())
+        converted = Converted(models.Unigram(pieces, training.unk_id, training.byte_fallback))
+    elif training.model_type == training.BPE:
+        # SentencePiece stores no merges: it joins the neighbours that make the best piece.
+        best_first = sorted(scores, key=scores.__getitem__, reverse=True)
+        cuts = ((x[:i], x[i:]) for x in best_first for i in range(1, len(x)))
+        bpe = models.BPE(
+            {name: token for token, name in enumerate(names)},
+            [(left, right) for left, right in cuts if left in scores and right in scores],
+            unk_token=names[training.unk_id],
+            fuse_unk=True,
+            byte_fallback=training.byte_fallback,
+        )
+        converted = Converted(bpe)
+    else:
+        raise _unfit("This SentencePiece model", "its algorithm is neither 'bpe' nor 'unigram'")
+
+    steps: list[Any] = []
+    if spec.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
+    if spec.remove_extra_whitespaces:
+        steps.append(normalizers.Replace(Regex(r"\A +| +\z| (?= )"), ""))
+    if spec.add_dummy_prefix:
+        steps.append(normalizers.Prepend(_SPACE))
+    converted.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
+    symbols = sorted((x.piece for x in proto.pieces if x.type == x.USER_DEFINED), key=len)
+    converted.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(symbol, "isolated") for symbol in reversed(symbols)]
+    )
+    undoing = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    converted.decoder = decoders.Sequence(
+        [*undoing, decoders.Strip(" ", int(spec.add_dummy_prefix))]
+    )
+    return converted

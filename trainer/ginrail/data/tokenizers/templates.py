@@ -1,0 +1,62 @@
+"""Chat templates, rendered in Jinja's sandbox with the settings that transformers gives them."""
+
+import datetime
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from ginrail.errors import UsageError, first_line
+
+Messages = Sequence[Mapping[str, Any]]
+
+DEFAULT = (
+    "{% for message in messages %}"
+    "{{ (message['role'] | capitalize) + ':\\n' + message['content'] }}"
+    "{{ (eos_token if message['role'] == 'assistant' else '') + '\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
+)
+
+# Stands in for a reply, to show where a template puts it. Its characters are for private use.
+MARKER = "\U000f0000\U000f0001"
+
+# What training tells a template that asks, so that a run's data is the same on any day.
+_FIXED_DATE = datetime.datetime(2025, 1, 1)
+
+
+def render(template: str, messages: Messages, **variables: Any) -> str:
+    usual = {"add_generation_prompt": False, "tools": None, "documents": None}
+    try:
+        return _compiled(template).render(usual | variables, messages=messages)
+    except Exception as error:  # A template can raise anything that an expression can.
+        raise UsageError(
+            f"The chat template fails on this conversation: {first_line(error)}. "
+            "Correct the conversation, or the tokenizer's template."
+        ) from None
+
+
+@functools.lru_cache(8)
+def _compiled(template: str) -> Any:
+    import jinja2.ext
+    import jinja2.sandbox
+
+    class Generation(jinja2.ext.Extension):
+        """Accepts {% generation %}. Few templates have it, so no mask relies on it."""
+
+        tags = {"generation"}  # noqa: RUF012
+
+        def parse(self, parser: Any) -> Any:
+            next(parser.stream)
+            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+    def raise_exception(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, jinja2.ext.loopcontrols]
+    )
+    # Jinja's own filter escapes HTML and sorts keys.
+    sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    sandbox.globals |= {"raise_exception": raise_exception, "strftime_now": _FIXED_DATE.strftime}
+    return sandbox.from_string(template)

@@ -1,0 +1,152 @@
+"""Decoding from caches: a prompt takes one pass, and then each token a step of its own."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from ginrail.core import Transformed, Variables, transform
+from ginrail.core.capabilities import HasHead
+from ginrail.core.frame import Arrays, Prefill, current_frame
+from ginrail.decoding.parts import Parts
+
+
+class Cache(NamedTuple):
+    """Every array in it but a scalar has the batch as its first axis."""
+
+    state: Arrays
+    context: tuple[Any, ...]
+    # After prompts of unequal length, the scalars are here, with a value for each row.
+    scalars: Arrays | None = None
+    # The tokens of the longest row. The Decoder counts them, outside compiled code.
+    length: int | None = None
+
+
+class Cached:
+    """Its cache is the state that decoding adds."""
+
+    def __init__(self, model: Transformed, variables: Variables, capacity: int) -> None:
+        self.capacity, self._parts = capacity, Parts(model)
+        self._model = self._parts.decoder
+        self._variables = variables
+        self._start = jax.jit(self._first_cache, static_argnums=1)
+        self._prefill = jax.jit(self._read)
+        self._step = jax.jit(self._advance, donate_argnums=1)
+
+    def keeps_state(self, *source: Any) -> bool:
+        return bool(self._start.eval_shape(self._variables, 1, *source).state)
+
+    def start(self, batch_size: int, *source: Any) -> Cache:
+        """The cache before any token."""
+        return self._start(self._variables, batch_size, *source)
+
+    def prefill(self, prompts: Sequence[Sequence[int]], *source: Any) -> tuple[jax.Array, Cache]:
+        """The logits [batch, vocabulary] after prompts of any lengths, and their cache."""
+        lengths = np.array([len(prompt) for prompt in prompts], np.int32)
+        tokens = np.zeros(
+            (len(prompts), min(padded_length(int(lengths.max())), self.capacity)), np.int32
+        )
+        for row, prompt in zip(tokens, prompts, strict=True):
+            row[: len(prompt)] = prompt
+        if lengths.max() == 1:
+            return self.step(self.start(len(prompts), *source), tokens[:, 0])
+        return self._prefill(
+            self._variables, tokens, lengths if np.ptp(lengths) else lengths[0], *source
+        )
+
+    def step(self, cache: Cache, tokens: ArrayLike) -> tuple[jax.Array, Cache]:
+        """Tokens [batch] -> next-token logits [batch, vocabulary]. Uses up the old cache."""
+        return self._step(self._variables, cache, tokens)
+
+    def _first_cache(self, variables: Variables, batch_size: int, *source: Any) -> Cache:
+        context = self._parts.context(variables, *source)
+        tokens = jnp.zeros((batch_size, 1), jnp.int32)
+        key, inputs = jax.random.key(0), self._parts.inputs(tokens, context)
+        fresh = self._model.init(key, *inputs, mode="decode", capacity=self.capacity)
+        return Cache({k: x for k, x in fresh.state.items() if k not in variables.state}, context)
+
+    def _advance(
+        self, variables: Variables, cache: Cache, tokens: jax.Array
+    ) -> tuple[jax.Array, Cache]:
+        if cache.scalars is not None:
+            return _row_by_row(lambda *row: self._advance(variables, *row), cache, tokens)
+        variables = replace(variables, state=variables.state | cache.state)
+        inputs = self._parts.inputs(tokens[:, None], cache.context)
+        logits, new = self._model.apply(variables, None, *inputs, mode="decode")
+        state = {path: new.state[path] for path in cache.state}
+        return logits[:, 0].astype(jnp.float32), cache._replace(state=state)
+
+    def _read(
+        self, variables: Variables, tokens: jax.Array, length: jax.Array, *source: Any
+    ) -> tuple[jax.Array, Cache]:
+        cache = self._first_cache(variables, len(tokens), *source)
+        if not length.ndim:
+            return self._fill(variables, cache, tokens, length)
+        scalars = {k: jnp.full(len(tokens), x) for k, x in cache.state.items() if not x.ndim}
+        cache = Cache({k: x for k, x in cache.state.items() if x.ndim}, cache.context, scalars)
+        return _row_by_row(
+            lambda cache, tokens, n: self._fill(variables, cache, tokens, n[0]),
+            cache,
+            tokens,
+            length,
+        )
+
+    def _fill(
+        self, variables: Variables, cache: Cache, tokens: jax.Array, length: jax.Array
+    ) -> tuple[jax.Array, Cache]:
+        layer, prefill = self._model.layer, Prefill(length, set())
+
+        def last_logits() -> jax.Array:
+            current_frame().prefill = prefill
+            inputs = self._parts.inputs(tokens, cache.context)
+            if isinstance(layer, HasHead):
+                x, head = layer.features_and_head(*inputs)
+            else:
+                x, head = layer(*inputs), lambda x: x
+            return head(jax.lax.dynamic_slice_in_dim(x, length - 1, 1, 1))[:, 0].astype(jnp.float32)
+
+        both = replace(variables, state=variables.state | cache.state)
+        logits, new = transform(last_logits, self._model.dtype).apply(both, None)
+        if prefill.filled == set(cache.state):
+            return logits, cache._replace(state={path: new.state[path] for path in cache.state})
+        # Some layer can only fill its cache by decoding.
+        start = jnp.zeros_like(logits), cache
+        return jax.lax.fori_loop(
+            0, length, lambda i, last: self._advance(variables, last[1], tokens[:, i]), start
+        )
+
+
+def padded_length(length: int) -> int:
+    """Few enough lengths to compile, and on a long prompt at most an eighth of padding."""
+    step = max(32, 2 ** ((length - 1).bit_length() - 4))
+    return -(-length // step) * step
+
+
+def _row_by_row(
+    function: Callable[..., tuple[jax.Array, Cache]], cache: Cache, *arrays: jax.Array
+) -> tuple[jax.Array, Cache]:
+    """Gives `function` each row as a batch of one, with its own scalars."""
+    leaves, tree = jax.tree.flatten(cache.context)
+    shared = {i: x for i, x in enumerate(leaves) if not jnp.ndim(x)}
+
+    def of_row(
+        state: Arrays, scalars: Arrays, context: Any, arrays: Any
+    ) -> tuple[jax.Array, Arrays, Arrays]:
+        state, context, arrays = jax.tree.map(lambda x: x[None], (state, context, arrays))
+        context = jax.tree.unflatten(tree, [x for _, x in sorted((shared | context).items())])
+        logits, new = function(Cache(state | scalars, context), *arrays)
+        return logits[0], {k: new.state[k][0] for k in state}, {k: new.state[k] for k in scalars}
+
+    context = {i: x for i, x in enumerate(leaves) if i not in shared}
+    logits, state, scalars = jax.vmap(of_row)(cache.state, cache.scalars or {}, context, arrays)
+    return logits, Cache(state, cache.context, scalars)
+
+
+@jax.jit
+def rows_of(tree: Any, rows: ArrayLike) -> Any:
+    """A cache, or a part of one, with these rows of its batch."""
+    return jax.tree.map(lambda x: x[rows] if x.ndim else x, tree)

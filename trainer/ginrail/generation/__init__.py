@@ -1,0 +1,1 @@
+"""Text from a model and its weights, during training or after it."""

@@ -1,0 +1,73 @@
+"""Names such as hf:NAME@REVISION, and the folders that they stand for."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ginrail.errors import RunFailure, UsageError, first_line
+from ginrail.paths import as_path
+
+PREFIX = "hf:"
+
+
+class Snapshot(NamedTuple):
+    folder: Path
+    # hf:NAME@COMMIT or hf:/FOLDER, which means the same files at any later time.
+    name: str
+
+
+def absolute(name: str) -> str:
+    """Makes hf:FOLDER absolute, and leaves any other name as it is."""
+    folder = _folder_of(name) if name.startswith(PREFIX) else None
+    return f"{PREFIX}{folder}" if folder else name
+
+
+def snapshot(name: str, patterns: Sequence[str]) -> Snapshot:
+    """Fetches those of the model's files that match `patterns`, unless they are cached."""
+    if folder := _folder_of(name):
+        if not folder.is_dir():
+            raise UsageError(f"{name} isn't a folder. Name one that has a model, or hf:OWNER/NAME.")
+        return Snapshot(folder, f"{PREFIX}{folder}")
+    import huggingface_hub
+    from huggingface_hub import errors, utils
+
+    class UnlessQuick(utils.tqdm):  # Cached files would each show a bar too.
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **{**options, "delay": 2})
+
+    repository, _, revision = name.removeprefix(PREFIX).partition("@")
+    try:
+        fetched = huggingface_hub.snapshot_download(
+            repository,
+            revision=revision or None,
+            allow_patterns=list(patterns),
+            tqdm_class=UnlessQuick,
+        )
+    except errors.HFValidationError:
+        problem = "is neither a folder nor a model's name. Write hf:OWNER/NAME or hf:FOLDER"
+    except errors.GatedRepoError:
+        problem = "is gated. Accept its terms on the Hugging Face hub, and set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        problem = f"has no revision '{revision}'. Name a branch, a tag or a commit"
+    except errors.RepositoryNotFoundError:
+        problem = "isn't on the Hugging Face hub. Check the name, or set HF_TOKEN if it is private"
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.HTTPError) as error:
+        problem = (
+            f"isn't in the cache, and can't be fetched: {first_line(error.__cause__ or error)}.\n"
+            "Check the name, the network and HF_HUB_OFFLINE, or give hf:FOLDER"
+        )
+    except OSError as error:
+        raise RunFailure(
+            f"Can't store {name}: {first_line(error)}. Name another folder in HF_HOME."
+        ) from None
+    else:
+        return Snapshot(Path(str(fetched)), f"{PREFIX}{repository}@{Path(str(fetched)).name}")
+    raise UsageError(f"{name} {problem}.")
+
+
+def _folder_of(name: str) -> Path | None:
+    """As in transformers, a folder here wins over a model of the same name."""
+    rest = name.removeprefix(PREFIX)
+    is_folder = rest.startswith(("/", ".", "~")) or os.path.isdir(rest)  # noqa: PTH112
+    return Path(as_path(rest)) if is_folder else None

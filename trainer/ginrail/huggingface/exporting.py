@@ -1,0 +1,198 @@
+"""A run as the files that transformers opens, or its adapter as those that peft does."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from ginrail.core import Variables
+from ginrail.core.frame import Arrays
+from ginrail.data.tokenizers import SpecialTokens
+from ginrail.errors import UsageError
+from ginrail.huggingface.families import FAMILIES, GPT2, Family, Tensor, architecture_of, model_of
+from ginrail.huggingface.importing import shapes_of
+from ginrail.huggingface.tensors import INDEX, WEIGHTS
+from ginrail.layers import LayerNorm, LearntPositions, lora
+from ginrail.runs.folder import BaseModel
+from ginrail_models import DecoderLM, TransformerLM
+
+# Of one file of weights, which is in memory while it is written.
+FILE_BYTES = 2**31
+# Of a model's options, those that zeros can make up for: from fewer biases to more.
+_BIASES: dict[str, list[Any]] = {"bias": [False, True], "attention_bias": ["none", "qkv", "all"]}
+
+Files = Iterator[tuple[str, bytes]]
+
+
+def model_files(
+    model: Any, variables: Variables, special: SpecialTokens, context: int, base: BaseModel | None
+) -> Files:
+    """It refuses a model that doesn't fit before it gives any file. config.json comes last."""
+    model, params = _as_decoder(model, lora.merged(variables).params)
+    family, config = _fitting_family(model, base)
+    tokens = {
+        "bos_token_id": special.start,
+        "eos_token_id": list(special.ends),
+        "pad_token_id": special.padding,
+    }
+    config |= {"architectures": [family.architecture], "dtype": "float32", "torch_dtype": "float32"}
+    # A padding token in config.json would keep its embedding from being trained there.
+    config = {family.context_key: context} | config | tokens | {"pad_token_id": None}
+    yield from _weight_files(family, shapes_of(model_of("The export", config)).params, params)
+    yield "generation_config.json", _json(tokens)
+    yield "config.json", _json(config)
+
+
+def adapter_files(
+    model: Any, variables: Variables, base: BaseModel | None, also_trained: bool
+) -> Files:
+    if lora.SETTINGS not in variables.constants or base is None:
+        raise UsageError(
+            "An adapter needs a run with Trainer.lora, from hf:NAME. Export the whole model."
+        )
+    if also_trained:
+        raise UsageError("This run changed more than its adapters. Export the whole model.")
+    family, _ = _fitting_family(model, base)
+    _, rank, scale, dropout = variables.constants[lora.SETTINGS]
+    modules: dict[str, list[tuple[Tensor, str]]] = defaultdict(list)
+    for prefix in (
+        path.removesuffix(lora.UP) for path in variables.params if path.endswith(lora.UP)
+    ):
+        tensor = family.tensor(f"{prefix}kernel")
+        modules[tensor.name.removesuffix(".weight")].append((tensor, prefix))
+    # Adapters of layers that are one module there become one of a higher rank.
+    total = rank * max(map(len, modules.values()))
+    arrays = {}
+    for module, parts in modules.items():
+        downs, ups = (
+            [np.asarray(variables.params[p + end]).T for _, p in parts]
+            for end in (lora.DOWN, lora.UP)
+        )
+        down = np.zeros((total, downs[0].shape[1]), np.float32)
+        up = np.zeros((parts[0][0].parts, len(ups[0]), total), np.float32)
+        for index, (tensor, _) in enumerate(parts):
+            own = slice(index * rank, (index + 1) * rank)
+            down[own], up[tensor.part, :, own] = downs[index], ups[index]
+        arrays[f"base_model.model.{module}.lora_A.weight"] = down
+        arrays[f"base_model.model.{module}.lora_B.weight"] = up.reshape(-1, total)
+    name, revision = base.name.removeprefix("hf:"), None
+    if not name.startswith("/"):
+        name, revision = name.split("@")
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": name}
+    settings = {
+        "revision": revision,
+        "r": total,
+        "lora_alpha": scale * total,
+        "lora_dropout": dropout or 0.0,
+    }
+    targets = {"target_modules": sorted(modules), "fan_in_fan_out": isinstance(family, GPT2)}
+    yield "adapter_model.safetensors", safetensors.numpy.save(arrays, {"format": "pt"})
+    yield "adapter_config.json", _json({**config, **settings, **targets})
+
+
+def _as_decoder(model: Any, params: Arrays) -> tuple[DecoderLM, Arrays]:
+    if type(model) is DecoderLM:
+        return model, params
+    if type(model) is not TransformerLM:
+        name = getattr(model, "__name__", type(model).__name__)
+        raise UsageError(
+            f"transformers has no family with {name}'s architecture. --format=hf takes DecoderLM "
+            "and TransformerLM; export this run without it."
+        )
+    if "head/bias" in params:
+        raise UsageError(
+            "No family has a bias in its head. Set TransformerLM.tied, or unset its bias."
+        )
+    shared = (
+        "vocab_size",
+        "d_model",
+        "d_ff",
+        "n_layers",
+        "n_heads",
+        "rotary",
+        "activation",
+        "bias",
+        "tied",
+    )
+    decoder = DecoderLM(
+        **{name: getattr(model, name) for name in shared}, norm=LayerNorm(), gated=False
+    )
+
+    def renamed(path: str) -> str:
+        return re.sub(r"^blocks/(?=norm|positions)", "", path).replace("_norm/", "/norm/")
+
+    positions = None if model.rotary else LearntPositions(model.max_len)
+    return replace(decoder, positions=positions), {renamed(path): x for path, x in params.items()}
+
+
+def _fitting_family(model: DecoderLM, base: BaseModel | None) -> tuple[Family, dict[str, Any]]:
+    """The one that the run started from if it fits, or else the one that needs fewest zeros."""
+    ours, choices = architecture_of(model), []
+    if isinstance(model.norm, LayerNorm):
+        ours["norm"] = replace(model.norm, bias=True)
+    for family in FAMILIES.values():
+        is_other = base is None or base.config["model_type"] != family.model_type
+        if is_other and family.model_type == "qwen2":
+            continue  # There AutoTokenizer splits text as Qwen does, whatever the files say.
+        config = {"model_type": family.model_type, **family.config(model)}
+        theirs = architecture_of(model_of("The export", config))
+        different = [name for name in ours if ours[name] != theirs[name]]
+        misfits = [
+            x
+            for x in different
+            if x not in _BIASES or _BIASES[x].index(ours[x]) > _BIASES[x].index(theirs[x])
+        ]
+        reasons = [
+            f"{name} is {str(ours[name])[:90]}, not {str(theirs[name])[:90]}" for name in misfits
+        ]
+        choices.append(((len(misfits), is_other, len(different)), family, config, reasons))
+    _, family, config, reasons = min(choices, key=lambda choice: choice[0])
+    if reasons:
+        raise UsageError(
+            f"The model fits no family of transformers. The nearest is {family.model_type}, but "
+            f"{'; '.join(reasons)}. Export it without --format=hf."
+        )
+    return family, config
+
+
+def _weight_files(family: Family, shapes: Arrays, params: Arrays) -> Files:
+    tensors: dict[str, list[str]] = defaultdict(list)
+    for path in sorted(shapes, key=lambda path: family.tensor(path).part):
+        tensors[family.tensor(path).name].append(path)
+    sizes = {name: 4 * sum(shapes[path].size for path in paths) for name, paths in tensors.items()}
+    files: list[list[str]] = [[]]
+    for name in tensors:
+        if files[-1] and sum(sizes[other] for other in (name, *files[-1])) > FILE_BYTES:
+            files.append([])
+        files[-1].append(name)
+
+    def joined(paths: list[str]) -> np.ndarray:
+        # Only a bias that the model doesn't have can be missing.
+        parts = [
+            params[p] if p in params or not p.endswith("bias") else np.zeros(shapes[p].shape)
+            for p in paths
+        ]
+        x = np.concatenate([np.asarray(part, np.float32) for part in parts], -1)
+        return np.ascontiguousarray(x.T if family.tensor(paths[0]).is_transposed else x)
+
+    index: dict[str, str] = {}
+    for number, names in enumerate(files, 1):
+        file = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else WEIGHTS
+        index |= dict.fromkeys(names, file)
+        yield (
+            file,
+            safetensors.numpy.save(
+                {name: joined(tensors[name]) for name in names}, {"format": "pt"}
+            ),
+        )
+    if len(files) > 1:
+        yield INDEX, _json({"metadata": {"total_size": sum(sizes.values())}, "weight_map": index})
+
+
+def _json(value: Mapping[str, Any]) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"

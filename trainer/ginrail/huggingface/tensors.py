@@ -1,0 +1,131 @@
+"""Reading a model's safetensors a tensor at a time, each part straight to its device."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors
+from tqdm import tqdm
+
+from ginrail import hub
+from ginrail.core.frame import Arrays
+from ginrail.errors import UsageError, first_line
+from ginrail.huggingface.families import HEAD, Family, Tensor
+from ginrail.parallel import hosts
+
+WEIGHTS = "model.safetensors"
+INDEX = f"{WEIGHTS}.index.json"
+
+# Masks and frequencies that older releases of transformers saved, and that follow from the config.
+_BUFFERS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
+_FLOATS = {"F64", "F32", "F16", "BF16"}
+
+
+class Tensors:
+    def __init__(self, name: str, family: Family) -> None:
+        self._name, self._family = name, family
+        folder = hub.snapshot(name, [WEIGHTS, INDEX, "model-*-of-*.safetensors"]).folder
+        # For each tensor, by its full name: its file, its name there, and its shape.
+        self._found: dict[str, tuple[Path, str, list[int]]] = {}
+        for file in self._files(folder):
+            try:
+                self._list(file)
+            except (OSError, safetensors.SafetensorError) as error:
+                raise UsageError(
+                    f"{name}: Can't read {file.name}: {first_line(error)}. Fetch it again."
+                ) from None
+
+    def read(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
+        """Our parameters in these shapes, types and shardings. The files must have no others."""
+        tensors = {path: self._family.tensor(path) for path in wanted}
+        if "head/kernel" not in wanted:
+            self._drop_tied_head(tensors["embedding/table"].name)
+        for name in sorted(self._found.keys() - {tensor.name for tensor in tensors.values()}):
+            raise UsageError(
+                f"{self._name} has a tensor '{name}' that its config.json has no place for."
+            )
+        for path, tensor in tensors.items():
+            if tensor.name not in self._found:
+                raise UsageError(f"{self._name} lacks the tensor '{tensor.name}'. Fetch it again.")
+            *leading, last = wanted[path].shape
+            needed = [*leading, last * tensor.parts][:: -1 if tensor.is_transposed else 1]
+            if (shape := self._found[tensor.name][2]) != needed:
+                raise UsageError(
+                    f"{self._name} has '{tensor.name}' as {shape}, "
+                    f"but its config.json makes it {needed}."
+                )
+        # The largest first, while there is most room for its copies.
+        order = sorted(wanted, key=lambda path: -wanted[path].size)
+        paths = tqdm(order, "Reading the weights", delay=5, disable=not hosts.is_primary())
+        return {path: self._array(tensors[path], wanted[path]) for path in paths}
+
+    def _files(self, folder: Path) -> list[Path]:
+        if (folder / WEIGHTS).exists():
+            return [folder / WEIGHTS]
+        if not (folder / INDEX).exists():
+            raise UsageError(
+                f"{self._name} has no {WEIGHTS}. ginrail never unpickles weights: convert them to "
+                "safetensors, and name hf:FOLDER."
+            )
+        try:
+            names = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
+            return [folder / Path(name).name for name in sorted(names)]
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise UsageError(f"{self._name}: Its {INDEX} is damaged. Fetch it again.") from None
+
+    def _list(self, file: Path) -> None:
+        with safetensors.safe_open(file, "numpy") as opened:
+            for name in opened.keys():  # noqa: SIM118
+                if _BUFFERS.fullmatch(name):
+                    continue
+                stored, prefix = opened.get_slice(name), self._family.prefix
+                if stored.get_dtype() not in _FLOATS:
+                    raise UsageError(
+                        f"{self._name} has '{name}' as {stored.get_dtype()}. "
+                        "Use a model that isn't quantised."
+                    )
+                full = name if name == HEAD else prefix + name.removeprefix(prefix)
+                self._found[full] = file, name, stored.get_shape()
+
+    def _drop_tied_head(self, table: str) -> None:
+        """A file may have the one tensor under either name, or both."""
+        if HEAD not in self._found:
+            return
+        shape = self._found.setdefault(table, self._found[HEAD])[2]
+        blocks = [
+            (slice(i, min(i + 4096, shape[0])), slice(None)) for i in range(0, shape[0], 4096)
+        ]
+        if shape != self._found[HEAD][2] or not all(
+            np.array_equal(self._part(table, x), self._part(HEAD, x)) for x in blocks
+        ):
+            raise UsageError(
+                f"{self._name} ties '{HEAD}' to the embeddings, but has another. "
+                "Set tie_word_embeddings to false in a copy, and name hf:FOLDER."
+            )
+        del self._found[HEAD]
+
+    def _array(self, tensor: Tensor, like: jax.ShapeDtypeStruct) -> jax.Array:
+        def shard(index: Any) -> np.ndarray:
+            *leading, last = (
+                slice(*s.indices(n)[:2]) for s, n in zip(index, like.shape, strict=True)
+            )
+            offset = tensor.part * like.shape[-1]
+            index = *leading, slice(last.start + offset, last.stop + offset)
+            x = (
+                self._part(tensor.name, index[::-1]).T
+                if tensor.is_transposed
+                else self._part(tensor.name, index)
+            )
+            return np.ascontiguousarray(x, like.dtype)
+
+        return jax.make_array_from_callback(like.shape, like.sharding, shard).block_until_ready()
+
+    def _part(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
+        file, stored_name, _ = self._found[name]
+        # Opened anew each time, so that the pages that were read don't stay mapped.
+        with safetensors.safe_open(file, "numpy") as opened:
+            return opened.get_slice(stored_name)[index]

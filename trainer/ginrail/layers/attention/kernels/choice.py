@@ -1,0 +1,138 @@
+"""Which back end serves a call. A kernel must first agree with the reference on this device."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ginrail.background import started
+from ginrail.core import Variables, is_initializing, transform
+from ginrail.core.frame import current_frame
+from ginrail.errors import first_line
+from ginrail.layers.attention.kernels import cudnn, splash, xla
+from ginrail.layers.attention.kernels.mask import AttentionMask
+
+Kernel = Literal["auto", "xla", "splash", "cudnn"]
+
+BACK_ENDS: dict[str, Any] = {"splash": splash, "cudnn": cudnn}
+_USUAL = {"tpu": "splash", "gpu": "cudnn"}
+# Long enough for a kernel to skip a block of its largest size.
+TEST_LENGTH, TEST_WINDOW = 1024, 200
+# Of the error's norm over the reference's. A TPU multiplies float32 in bfloat16 too.
+TOLERANCE = 0.03
+
+
+def exact_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    mask: AttentionMask,
+    rate: jax.Array | None,
+    chunk_size: int,
+) -> jax.Array:
+    """Self-attention of scaled queries [batch, length, heads, d] to as many or fewer key heads."""
+    kernels: Kernels | None = current_frame().kernels
+    name = kernels.choose(q, k, mask, rate is not None) if kernels else "xla"
+    # Initialisation isn't mapped over devices, which a kernel needs.
+    if kernels is None or name == "xla" or is_initializing():
+        return xla.attend(q, k, v, mask, rate, chunk_size, not (kernels and kernels.counts))
+    return BACK_ENDS[name].attend(q, k, v, mask, kernels.platform)
+
+
+class Case(NamedTuple):
+    """All that a self-test has in common with the real call."""
+
+    causal: bool
+    has_window: bool
+    has_segments: bool
+    group: int
+    d_head: int
+    dtype: Any
+
+
+class Kernels:
+    """The choice for one run. `accept` gets why a self-test failed, or None, and has the last word.
+
+    Without it there is no self-test, as for devices that are only compiled for. Where it `counts`
+    FLOPs, causal attention computes its whole square, as the usual figure for MFU has it.
+    """
+
+    def __init__(
+        self,
+        wanted: Kernel,
+        platform: str,
+        accept: Callable[[str, str | None], bool] | None,
+        counts: bool = False,
+    ) -> None:
+        self.platform, self._accept, self.counts = platform, accept, counts
+        self._name: str = _USUAL.get(platform, "xla") if wanted == "auto" else wanted
+        self._accepted: dict[Case, bool] = {}
+        # For the header: each back end that was chosen, with the reason if it is a fallback.
+        self.in_use: dict[str, None] = {}
+
+    def choose(self, q: jax.Array, k: jax.Array, mask: AttentionMask, has_dropout: bool) -> str:
+        name, obstacle = self._name, None
+        if name != "xla":
+            back_end = BACK_ENDS[name]
+            obstacle = "dropout" if has_dropout else back_end.obstacle(q, mask, self.platform)
+            obstacle = obstacle and f"{name} doesn't take {obstacle}"
+            group, has_ids = q.shape[2] // k.shape[2], mask.segment_ids is not None
+            case = Case(mask.causal, bool(mask.window), has_ids, group, q.shape[3], q.dtype)
+            if not obstacle and not self._is_accepted(case):
+                obstacle = f"{name} failed its self-test"
+        self.in_use[f"xla ({obstacle})" if obstacle else name] = None
+        return "xla" if obstacle else name
+
+    def _is_accepted(self, case: Case) -> bool:
+        if (accept := self._accept) and case not in self._accepted:
+            # On a thread, which is outside the trace that asks.
+            verdict = started(
+                lambda: accept(self._name, self_test(self._name, self.platform, case))
+            )
+            self._accepted[case] = verdict.result()
+        return self._accepted.get(case, True)
+
+
+def self_test(name: str, platform: str, case: Case) -> str | None:
+    """How the kernel's output or gradients differ from the reference's, if they do."""
+    rng, length = np.random.default_rng(0), TEST_LENGTH
+    q, k, v, d_out = (
+        jnp.asarray(scale * rng.standard_normal((1, length, heads, case.d_head)), case.dtype)
+        for heads, scale in [
+            (2 * case.group, case.d_head**-0.5),
+            (2, 1),
+            (2, 1),
+            (2 * case.group, 1),
+        ]
+    )
+    ids = jnp.arange(length)[None] // (length * 2 // 3)
+    mask = AttentionMask(
+        case.causal,
+        TEST_WINDOW if case.has_window else None,
+        (ids, ids) if case.has_segments else None,
+    )
+
+    def results(attend: Callable[..., jax.Array]) -> list[np.ndarray]:
+        def both(*qkv: jax.Array) -> list[jax.Array]:
+            out, pull_back = jax.vjp(attend, *qkv)
+            return [out, *pull_back(d_out.astype(out.dtype))]
+
+        return [np.asarray(x, np.float32) for x in jax.jit(both)(q, k, v)]
+
+    def reference(*qkv: jax.Array) -> jax.Array:
+        exact = [x.astype(jnp.float32) for x in qkv]
+        return transform(lambda q, k, v: xla.attend(q, k, v, mask)).apply(
+            Variables({}), None, *exact
+        )[0]
+
+    try:
+        actual = results(lambda q, k, v: BACK_ENDS[name].attend(q, k, v, mask, platform))
+    except Exception as error:  # A compiler or a driver raises errors of any type.
+        return f"it raised {type(error).__name__}: {first_line(error)}"
+    parts = ["output", "gradient of the queries", "gradient of the keys", "gradient of the values"]
+    for part, a, b in zip(parts, actual, results(reference), strict=True):
+        if not (gap := np.linalg.norm(a - b) / np.linalg.norm(b)) <= TOLERANCE:
+            return f"its {part} is {gap:.0%} off"
+    return None

@@ -1,0 +1,79 @@
+"""Low-rank adaptation (Hu et al., 2021) of the Dense layers of any model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+
+from ginrail.core import Variables, compute_dtype, param
+from ginrail.core.frame import current_frame
+from ginrail.core.transforms.stacking import UNSTACKED
+from ginrail.layers.dropout import Dropout
+from ginrail.layers.initializers import Constant, VarianceScaling
+from ginrail.patterns import as_list, can_tell_indices_apart, covers
+from ginrail.ranges import Count, Positive, Rate, check_fields
+
+# The settings are a constant, so that whatever applies the variables applies the adapters too.
+SETTINGS = "#lora"
+DOWN, UP = "lora_a", "lora_b"
+
+
+@dataclass(frozen=True)
+class LoRA:
+    """Low-rank adaptation, as `Trainer.lora`: adds `scale * dropout(x) @ A @ B` to Dense layers.
+
+    B starts at zero. All other parameters are frozen.
+
+    Args:
+        layers: patterns of the Dense layers to adapt.
+        rank: of A and B.
+        scale: what peft calls `lora_alpha / r`.
+        dropout: the rate on the adapters' inputs.
+        also_train: patterns of other parameters to train, such as a new head.
+    """
+
+    layers: str | Sequence[str] = "*"
+    rank: Count = 8
+    scale: Positive = 2.0
+    dropout: Rate | None = None
+    also_train: str | Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+
+def install(lora: LoRA) -> None:
+    """Before a model is initialised."""
+    patterns, constants = tuple(as_list(lora.layers)), current_frame().constants
+    constants[SETTINGS] = patterns, lora.rank, lora.scale, lora.dropout
+    if can_tell_indices_apart(patterns):
+        constants[UNSTACKED] = True
+
+
+def low_rank_update(x: jax.Array, features: int) -> jax.Array | None:
+    """What the Dense layer that is running adds to its output, if it has an adapter."""
+    frame, dtype = current_frame(), compute_dtype()
+    patterns, rank, scale, dropout = frame.constants.get(SETTINGS, ((), 0, 0, None))
+    if not any(covers(pattern, frame.scope.path_of("kernel")) for pattern in patterns):
+        return None
+    down = param(DOWN, (x.shape[-1], rank), VarianceScaling(1 / 3), dtype)
+    up = param(UP, (rank, features), Constant(), dtype)
+    x = Dropout(dropout, name="lora_dropout_rate")(x)
+    return (x.reshape(-1, x.shape[-1]).astype(dtype) @ down * scale) @ up
+
+
+def is_adapter(path: str) -> bool:
+    return path.rpartition("/")[2] in (DOWN, UP)
+
+
+def merged(variables: Variables) -> Variables:
+    """The same function with no adapters, each added to its kernel in float32."""
+    if SETTINGS not in variables.constants:
+        return variables
+    params, scale = dict(variables.params), variables.constants[SETTINGS][2]
+    for prefix in [path.removesuffix(DOWN) for path in params if path.endswith(DOWN)]:
+        update = jnp.dot(params.pop(prefix + DOWN), params.pop(prefix + UP), precision="highest")
+        params[f"{prefix}kernel"] = params[f"{prefix}kernel"].astype(jnp.float32) + scale * update
+    constants = {k: x for k, x in variables.constants.items() if k not in (SETTINGS, UNSTACKED)}
+    return replace(variables, params=params, constants=constants)

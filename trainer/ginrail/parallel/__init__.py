@@ -1,0 +1,1 @@
+"""Hosts and devices: joining them, and laying a step out over them."""

@@ -1,0 +1,137 @@
+"""Runs that differ only in their seeds, as one labelled group."""
+
+import os
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ginrail.reports.labels import Bindings, differences, independent, label_of, readable
+from ginrail.reports.metrics import Metric, subset_in
+from ginrail.reports.runs import BRANCH_FROM, Run, Sweep
+from ginrail.sweeps.results import Result, ranking
+
+# Runs that differ in more are better known by their folders' names.
+_MOST_KEYS, _MOST_LETTERS = 4, 80
+
+
+class Score(NamedTuple):
+    """A metric's last value over seeds. `spread` is their standard deviation."""
+
+    mean: float
+    spread: float | None
+    values: list[float]
+    # The number of examples, if they were not all.
+    subset: int | None
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    runs: list[Run]
+    # The sweep's name, or the folders'.
+    name: str
+    label: str = ""
+    # The bindings that tell it from the others, with readable values.
+    setting: Bindings | None = None
+    sweep: Sweep | None = None
+    trials: Sequence[Result] = ()
+    rank: int | None = None
+
+    @property
+    def bindings(self) -> Bindings:
+        own = self.runs[0].bindings if self.runs else {}
+        return own | (self.trials[0].setting if self.trials else {})
+
+    @property
+    def seeds(self) -> int:
+        return len(self.trials or self.runs)
+
+    @property
+    def note(self) -> str:
+        """Why a sweep's setting has no rank."""
+        if self.rank or not self.sweep:
+            return ""
+        states = Counter(x.state for x in self.trials if x.state != "complete")
+        counted = [f"{n} {state}" if n < self.seeds else state for state, n in states.items()]
+        return ", ".join(counted) or "incomplete"
+
+    def score(self, metric: Metric) -> Score | None:
+        """None unless every seed has a value: the survivors of a divergence would flatter."""
+        rows = [run.last_row(*metric) for run in self.runs]
+        values = [row[metric.name] for row in rows if row.get(metric.name) is not None]
+        if self.rank and self.sweep and metric == Metric("eval", self.sweep.metric):
+            values = [x.value for x in self.trials]
+        if len(values) < self.seeds:
+            return None
+        subsets = [size for row in rows if (size := subset_in(row, metric.name))]
+        spread = statistics.stdev(values) if len(values) > 1 else None
+        return Score(statistics.fmean(values), spread, values, min(subsets, default=None))
+
+
+def groups_of(runs: Sequence[Run], sweeps: Sequence[Sweep]) -> list[Group]:
+    """Each sweep's settings from the best down, then the other runs in the order given."""
+    is_alone = len(sweeps) == 1
+    groups = [group for sweep in sweeps for group in _of_sweep(sweep, is_alone)] + _of_runs(runs)
+    counts = Counter(group.label for group in groups)
+    return [
+        replace(x, label=f"{x.label} ({x.runs[0].name})") if counts[x.label] > 1 and x.runs else x
+        for x in groups
+    ]
+
+
+def _of_sweep(sweep: Sweep, is_alone: bool) -> list[Group]:
+    ranks = ranking(sweep.results, sweep.direction, len({x.seed for x in sweep.results}))
+    places = {trial: place for place, rank in enumerate(ranks, 1) for trial in rank.trials}
+    members: dict[int, list[Result]] = {}
+    for result in sweep.results:
+        members.setdefault(result.group, []).append(result)
+    groups = []
+    settings = _settings([trials[0].setting for trials in members.values()])
+    for trials, setting in zip(members.values(), settings, strict=True):
+        runs = [sweep.runs[x.trial] for x in trials if x.trial in sweep.runs]
+        label = label_of(setting)
+        label = label if label and is_alone else f"{sweep.name}: {label}".removesuffix(": ")
+        rank = places.get(trials[0].trial)
+        groups.append(Group(runs, sweep.name, label, setting, sweep, trials, rank))
+    return sorted(groups, key=lambda x: (x.rank is None, x.rank, -max(t.steps for t in x.trials)))
+
+
+def _of_runs(runs: Sequence[Run]) -> list[Group]:
+    members: list[list[Run]] = []
+    for run in runs:
+        own = next((others for others in members if _is_another_seed(run, others)), None)
+        members.append([run]) if own is None else own.append(run)
+    # A macro or an option of the Trainer is more likely to lead than to follow.
+    ordered = [
+        dict(sorted(own[0].bindings.items(), key=lambda x: ("." in x[0], "Trainer." not in x[0])))
+        for own in members
+    ]
+    settings = _settings(ordered)
+    names = list(map(_common_name, members))
+    if any(
+        len(x) > _MOST_KEYS or len(label_of(x)) > _MOST_LETTERS or BRANCH_FROM in x
+        for x in settings
+    ):
+        return [Group(own, name, name) for own, name in zip(members, names, strict=True)]
+    return [
+        Group(own, name, label_of(setting) or name, setting)
+        for own, name, setting in zip(members, names, settings, strict=True)
+    ]
+
+
+def _is_another_seed(run: Run, others: Sequence[Run]) -> bool:
+    is_same = (run.bindings, run.fingerprint) == (others[0].bindings, others[0].fingerprint)
+    return is_same and run.seed not in {other.seed for other in others}
+
+
+def _settings(bindings: Sequence[Bindings]) -> list[Bindings]:
+    columns = {key: readable(x) for key, x in independent(differences(bindings)).items()}
+    return [{key: values[n] for key, values in columns.items()} for n in range(len(bindings))]
+
+
+def _common_name(runs: Sequence[Run]) -> str:
+    """Such as 'base_seed*' for base_seed0 and base_seed1."""
+    names = [run.name for run in runs]
+    start = os.path.commonprefix(names)  # noqa: RUF071
+    return f"{start}*" if len(names) > 1 and start else ", ".join(names)

@@ -1,0 +1,67 @@
+"""A report as one HTML page that needs nothing else."""
+
+from html import escape
+
+from ginrail.reports import tables
+from ginrail.reports.drawing import drawn
+from ginrail.reports.figures import Curves, Effects, named
+from ginrail.reports.metrics import summary
+from ginrail.reports.ownership import HTML_START
+from ginrail.reports.report import Report
+from ginrail.reports.table_formats import as_html
+from ginrail.reports.tables import Table
+
+_HEAD = """<style>
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 72em; margin: 2em auto; padding: 0 1em; }
+svg { width: 100%; height: auto; }
+div { overflow: auto; max-height: 24em; }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
+th, td { text-align: left; padding: 0.2em 1.2em 0.2em 0; border-bottom: 1px solid #ddd; }
+th { position: sticky; top: 0; background: white; }
+.number { text-align: right; white-space: nowrap; }
+p { color: #555; font-size: 0.9em; }
+pre { white-space: pre-wrap; overflow-wrap: anywhere; background: #f5f5f5; padding: 1em; }
+</style>
+<h1>ginrail report</h1>
+"""
+
+
+def results_title(report: Report) -> str:
+    rankings = [
+        f"{x.name} by {'highest' if x.direction == 'maximize' else 'lowest'} {x.metric}"
+        for x in report.sweeps
+    ]
+    return f"Ranking of {', and of '.join(rankings)}" if rankings else "Last evaluation"
+
+
+def page(report: Report) -> str:
+    sections = [
+        (results_title(report), _table(tables.results(report, lists_trials=True))),
+        ("Learning curves", drawn([Curves(report)], "svg").decode() + _caption(report)),
+        *(
+            (f"{x.metric} against each parameter", drawn([Effects(x)], "svg").decode())
+            for x in report.sweeps
+            if x.keys()
+        ),
+        ("Bindings that differ", _table(tables.all_differences(report))),
+        ("Resumes", _table(tables.resumes(report))),
+        *((f"Trials of {x.name}", _table(tables.trials(x))) for x in report.sweeps),
+    ]
+    for run in (group.runs[0] for group in named(report)):
+        if run.sample:
+            sections.append((f"A sample of {run.name}", f"<pre>{escape(run.sample)}</pre>"))
+    body = "".join(f"<h2>{escape(title)}</h2>\n{html}\n" for title, html in sections if html)
+    return HTML_START + _HEAD + body
+
+
+def _table(table: Table) -> str:
+    return as_html(table) if table.rows else ""
+
+
+def _caption(report: Report) -> str:
+    sentences = []
+    if any(len(group.runs) > 1 for group in report.groups):
+        sentences.append("A line is the mean over seeds, and its band one standard deviation.")
+    if others := [metric for metric in report.logged if metric not in report.plotted]:
+        sentences.append(f"--metrics can also show {summary(others)}.")
+    return f"<p>{escape(' '.join(sentences))}</p>"

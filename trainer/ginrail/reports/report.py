@@ -1,0 +1,123 @@
+"""What a report says, whatever it is written as."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ginrail.direction import is_higher_better
+from ginrail.errors import UsageError
+from ginrail.reports.curves import AXES, Curve, curve_of
+from ginrail.reports.groups import Group, groups_of
+from ginrail.reports.metrics import Metric, chosen, logged, subset_in, usual
+from ginrail.reports.runs import Run, read_all
+
+
+@dataclass(frozen=True)
+class View:
+    """The flags."""
+
+    metrics: Sequence[str] = ()
+    x: str = "steps"
+    log_x: bool = False
+    log_y: bool = False
+    smoothing: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.x not in AXES:
+            raise UsageError(f"--x is '{self.x}'. Choose from {', '.join(AXES)}.")
+        if not 0 <= self.smoothing < 1:
+            raise UsageError(
+                f"--smoothing is {self.smoothing}. Give a weight from 0 to below 1, such as 0.9."
+            )
+
+
+class Report:
+    def __init__(self, paths: Sequence[str], view: View) -> None:
+        plain, self.sweeps = read_all(paths)
+        self.view, self.groups = view, groups_of(plain, self.sweeps)
+        self.runs: list[Run] = [run for group in self.groups for run in group.runs]
+        self.logged = logged(self.runs)
+        self.plotted = chosen(view.metrics, self.logged) or usual(
+            self.logged, [sweep.metric for sweep in self.sweeps]
+        )
+
+    @cached_property
+    def tabulated(self) -> list[Metric]:
+        if self.view.metrics:
+            return self.plotted
+        ranked = [Metric("eval", sweep.metric) for sweep in self.sweeps]
+        evaluated = [x for x in [*self.plotted, *self.logged] if x.split == "eval"]
+        return list(dict.fromkeys([*ranked, *evaluated])) or self.plotted[:1]
+
+    @cached_property
+    def curves(self) -> dict[Metric, dict[Group, Curve]]:
+        return {
+            metric: {
+                group: curve
+                for group in self.groups
+                if (curve := curve_of(group.runs, metric, self.view.x, self.smoothing(metric)))
+            }
+            for metric in self.plotted
+        }
+
+    def smoothing(self, metric: Metric) -> float:
+        """Only training batches are noisy."""
+        is_exact = metric.name == "learning_rate" or metric.name.endswith("_seen")
+        return 0 if metric.split == "eval" or is_exact else self.view.smoothing
+
+    def subsets(self, metric: Metric) -> list[int]:
+        """The sizes of the subsets that any of a metric's values came from."""
+        rows = (row for run in self.runs for row in run.rows_of(metric.split) if metric.name in row)
+        return sorted({size for row in rows if (size := subset_in(row, metric.name))})
+
+    def sign(self, metric: Metric) -> int:
+        """Multiplied by this, a lower value is a better one."""
+        stated = [x.direction == "maximize" for x in self.sweeps if x.metric == metric.name] or [
+            run.bindings["Trainer.higher_is_better"] == "True"
+            for run in self.runs
+            if run.bindings.get("Trainer.higher_is_better") in ("True", "False")
+            and run.bindings.get("Trainer.best_metric", "'loss'") == repr(metric.name)
+        ]
+        return -1 if is_higher_better(metric.name, stated[0] if stated else None) else 1
+
+    def best(self, count: int) -> list[Group]:
+        """The best of each sweep and of the other runs, taken in turn, in the report's order."""
+
+        def merit(group: Group) -> float:
+            score = group.score(self.tabulated[0]) if self.tabulated else None
+            return score.mean * sign if score else math.inf
+
+        sign = self.sign(self.tabulated[0]) if self.tabulated else 1
+        drawn = [group for group in self.groups if group.runs]
+        sources = [[x for x in drawn if x.sweep is sweep] for sweep in self.sweeps]
+        sources.append(sorted((x for x in drawn if x.sweep is None), key=merit))
+        places = {group: place for source in sources for place, group in enumerate(source)}
+        return sorted(sorted(drawn, key=places.__getitem__)[:count], key=drawn.index)
+
+    def numbers(self) -> dict[str, Any]:
+        """For JSON."""
+        view = {"x": self.view.x, "smoothing": self.view.smoothing}
+        return view | {"settings": list(map(self._numbers_of, self.groups))}
+
+    def _numbers_of(self, group: Group) -> dict[str, Any]:
+        scores = {x.heading: group.score(x) for x in self.tabulated}
+        curves = {x.heading: own[group] for x, own in self.curves.items() if group in own}
+        return {
+            "label": group.label,
+            "bindings": {key: group.bindings.get(key) for key in group.setting or {}},
+            "sweep": group.sweep and group.sweep.name,
+            "rank": group.rank,
+            "note": group.note,
+            "runs": [run.path for run in group.runs],
+            "steps": [run.steps for run in group.runs],
+            "metrics": {name: score._asdict() for name, score in scores.items() if score},
+            "curves": {
+                name: {
+                    field: [x if math.isfinite(x) else None for x in values.tolist()]
+                    for field, values in curve._asdict().items()
+                }
+                for name, curve in curves.items()
+            },
+        }

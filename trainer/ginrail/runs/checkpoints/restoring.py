@@ -1,0 +1,136 @@
+"""Choosing the newest checkpoint that is intact."""
+
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+
+from ginrail.core import Variables
+from ginrail.core.variables import frozen
+from ginrail.errors import RunFailure, UsageError
+from ginrail.parallel import hosts
+from ginrail.parallel.messages import warn
+from ginrail.paths import names_in, unused_path
+from ginrail.runs.checkpoints import listing, storage
+from ginrail.runs.checkpoints.damage import Damaged, read_or_prove_damage
+from ginrail.runs.record import Record
+from ginrail.runs.state import TrainState
+
+SET_ASIDE = "set_aside"
+
+# From a checkpoint's record to the shapes and shardings to read. It may refuse the record.
+Wanted = Callable[[Record], TrainState]
+
+
+def restore(
+    directory: epath.Path, wanted: Wanted, tidy: bool, step: int | None = None
+) -> tuple[TrainState, Record] | None:
+    """None if nothing was ever saved. With `tidy`, what isn't intact is moved out of the way."""
+    names, finished = read_or_prove_damage(
+        lambda: (names_in(directory), listing.finished_steps(directory)), directory
+    )
+    if step is not None and finished and step not in finished:
+        raise UsageError(f"{directory} has no step {step}. It has {', '.join(map(str, finished))}.")
+    faults, found = {}, None
+    for own in reversed(finished):
+        path = directory / str(own)
+        if step in (None, own):
+            try:
+                record = read_or_prove_damage(functools.partial(listing.read_record, path), path)
+                found = _read(path, record, wanted(record)), record
+                break
+            except Damaged as damage:
+                faults[path] = f"is damaged: {damage}"
+            except RunFailure:
+                if tidy or not hosts.is_alone() or listing.finished_steps(directory) == finished:
+                    raise
+                return restore(directory, wanted, tidy, step)
+    if faults and not tidy and hosts.is_alone() and listing.finished_steps(directory) != finished:
+        return restore(directory, wanted, tidy, step)  # A live run has replaced it meanwhile.
+    if finished and not found:
+        raise RunFailure(
+            f"No checkpoint in {directory} is intact, and all were left as they are.\n"
+            + "".join(f"  {path.name} {fault}\n" for path, fault in faults.items())
+            + "Restore one from a backup, or start again in another --output_dir."
+        )
+    if not tidy:
+        for path, fault in faults.items():
+            warn(f"Checkpoint {path} {fault}. Skipping it.")
+        return found
+    unfinished = set(filter(_is_ours, names)) - set(map(str, finished))
+    faults |= {directory / name: "is unfinished" for name in sorted(unfinished)}
+    with hosts.together():
+        pass  # No host is still listing.
+    with hosts.together():
+        for path, fault in faults.items() if hosts.is_primary() else ():
+            if listing.is_pruned(path):
+                listing.delete(path)
+            else:
+                warn(f"Checkpoint {path.name} {fault}. Moved it to {_set_aside(path)}.")
+    return found
+
+
+def stored_shapes(record: Record) -> TrainState:
+    """The model's variables as the checkpoint has them, so that no data is needed to read it."""
+
+    def under(prefix: str) -> dict[str, Any]:
+        return {
+            name.removeprefix(prefix): jax.ShapeDtypeStruct(x["shape"], jnp.dtype(x["dtype"]))
+            for name, x in record.arrays.items()
+            if name.startswith(prefix)
+        }
+
+    variables = Variables(under("params/"), under("state/"), constants_of(record))
+    return TrainState(variables, average=under("average/") or None)
+
+
+def _read(path: epath.Path, record: Record, shapes: TrainState) -> TrainState:
+    variables = shapes.variables
+    # The config may have added a control, such as a dropout rate.
+    defaults = shapes.control_defaults()
+    added = {f"state/{k}": np.float32(x) for k, x in defaults.items() if k not in record.constants}
+    wanted = {name: x for name, x in shapes.by_name().items() if name not in added}
+    problems = list(storage.mismatches(record, wanted))
+    problems += [
+        f"the model has no '{name}'"
+        for name in record.arrays
+        if name.startswith("params/") and name not in wanted
+    ]
+    if problems:
+        raise UsageError(
+            f"Checkpoint {path} doesn't fit this model and optimizer: {problems[0]}, among "
+            f"{len(problems)} difference(s). Undo the change, or use another --output_dir."
+        )
+    everywhere = {name: x.sharding for name, x in shapes.by_name().items() if name in added}
+    arrays = storage.read_arrays(path, record, wanted) | jax.device_put(added, everywhere)
+    state = shapes.filled(arrays)
+    constants = variables.constants | constants_of(record) | defaults
+    constants |= {k: x for k, x in variables.constants.items() if k.startswith("#")}  # settings
+    constants = {key: constants[key] for key in variables.constants}
+    return state._replace(variables=replace(state.variables, constants=constants))
+
+
+def constants_of(record: Record) -> dict[str, Any]:
+    return {key: frozen(value) for key, value in record.constants.items()}
+
+
+def _is_ours(name: str) -> bool:
+    """A user's own copy, such as 500.backup, stays where it is."""
+    return bool(re.fullmatch(r"[1-9]\d*(\.orbax-checkpoint-tmp.*)?", name))
+
+
+def _set_aside(path: epath.Path) -> epath.Path:
+    target = unused_path(path.parent / SET_ASIDE / path.name.partition(".")[0])
+    target.parent.mkdir(exist_ok=True)
+    # In a bucket, a folder exists only once it has a file.
+    (target.parent / "README").write_text(
+        "Damaged or unfinished checkpoints. Nothing reads them.\n"
+    )
+    path.rename(target)
+    return target

@@ -1,0 +1,286 @@
+"""The files of a run besides its checkpoints, on a disk or in a bucket."""
+
+import contextlib
+import datetime
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+
+from ginrail.data.formats.outputs import SWEEP_MARK
+from ginrail.data.tokenizers import Artifacts, Tokenizer, Vocabulary, vocabulary_for
+from ginrail.errors import RunFailure, Stop, UsageError, first_line, is_outage
+from ginrail.parallel import hosts
+from ginrail.parallel.messages import say
+from ginrail.paths import as_path, is_remote, names_in, unused_path, write_whole
+from ginrail.runs.checkpoints import listing
+from ginrail.runs.lock import Lock
+from ginrail.runs.record import Record, digests, require_known_format
+
+# Of run.json and the folder's layout.
+FORMAT_VERSION = 1
+
+# The file that makes a folder an export, which has a run's config and tokenizer too.
+EXPORT = "export.json"
+BASE_MODEL = "base_model.json"
+LOG = "metrics.jsonl"
+# What a run overwrites, deletes or trusts. Its other files get names that are new.
+_OWN_NAMES = {"config.gin", LOG, BASE_MODEL, "checkpoints", "tokenizer", "samples", "wandb.json"}
+# NFS remembers for up to a minute that a file was missing.
+VISIBLE_SECONDS = 70
+
+_LIBRARIES = ["ginrail", "jax", "jaxlib", "numpy", "optax", "orbax-checkpoint", "gin-config"]
+
+
+class BaseModel(NamedTuple):
+    """The pretrained model that a run started from."""
+
+    requested: str
+    # With its exact revision.
+    name: str
+    # Its config.json.
+    config: dict[str, Any]
+
+
+class RunFolder:
+    def __init__(self, path: Any) -> None:
+        self.path = as_path(path)
+        self.config = self.path / "config.gin"
+        self.checkpoints = self.path / "checkpoints"
+        # Where logs are appended. Objects can't be, so a bucket gets copies from a local folder.
+        self.logs = Path(self.path)
+        self.lock = Lock(self.path)
+        self._uploaded: dict[Path, int] = {}
+
+    @property
+    def is_export(self) -> bool:
+        return (self.path / EXPORT).exists()
+
+    def require_run(self) -> None:
+        if self.config.exists() and (self.is_export or self.description() or self.latest_record()):
+            return
+        if self.latest_record():
+            raise UsageError(f"{self.config} is missing. The run's `train` command restores it.")
+        raise UsageError(f"{self.path} is not a run folder. Name the --output_dir of `train`.")
+
+    def description(self) -> dict[str, Any]:
+        """The contents of run.json, or nothing in a new folder."""
+        file = self.path / "run.json"
+        if not file.exists():
+            return {}
+        try:
+            description = json.loads(file.read_bytes())
+            version = int(description["format_version"])
+        except (ValueError, KeyError, TypeError):
+            raise UsageError(
+                f"{file} is damaged, or not ginrail's. Move it away, and `train` writes a new one."
+            ) from None
+        require_known_format(version, f"The run folder {self.path}", FORMAT_VERSION)
+        return description
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Makes the folder, and keeps other runs out of it."""
+        with contextlib.ExitStack() as stack:
+            with hosts.together():
+                if hosts.is_primary():
+                    self._claim(stack)
+            if not hosts.is_alone():
+                self._wait_until_all_see_it()
+            yield
+
+    def artifacts(self) -> Artifacts:
+        """What the run learnt from its data. Until it has a checkpoint, nothing depends on that."""
+        folder = self.path / "tokenizer"
+        names = names_in(folder) if self.has_weights() else []
+        return {name: (folder / name).read_bytes() for name in names if not name.startswith(".")}
+
+    def artifacts_of(self, record: Record) -> Artifacts:
+        """Those that a checkpoint was trained with. Release 0.1 didn't note which they are."""
+        found = self.artifacts()
+        for name, digest in (record.artifacts or {}).items():
+            if digests(found).get(name) != digest:
+                state = "isn't the one that" if name in found else "is missing, which"
+                raise UsageError(
+                    f"{self.path / 'tokenizer' / name} {state} step {record.step} was trained "
+                    "with. Restore it, or remove it and run the run's `train` command, which "
+                    "learns it again from the same data."
+                )
+        return found if record.artifacts is None else {k: found[k] for k in record.artifacts}
+
+    def latest_record(self) -> Record | None:
+        steps = reversed(listing.steps_in(self.checkpoints))
+        records = (listing.record_if_ours(self.checkpoints / str(step)) for step in steps)
+        return next(filter(None, records), None)
+
+    def base_model(self) -> BaseModel | None:
+        if not (self.path / BASE_MODEL).exists() or not self.has_weights():
+            return None
+        try:
+            noted = json.loads((self.path / BASE_MODEL).read_bytes())
+            require_known_format(noted["format_version"], self.path / BASE_MODEL, FORMAT_VERSION)
+            return BaseModel(*(noted[name] for name in BaseModel._fields))
+        except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
+            raise UsageError(
+                f"{self.path / BASE_MODEL} is damaged. Restore it, or remove it."
+            ) from None
+
+    def note_base_model(self, base: BaseModel | None) -> None:
+        if base is not None:
+            noted = {"format_version": FORMAT_VERSION, **base._asdict()}
+            with self.writing():
+                write_whole(self.path / BASE_MODEL, json.dumps(noted, indent=2).encode() + b"\n")
+
+    def has_weights(self) -> bool:
+        return self.is_export or bool(listing.steps_in(self.checkpoints))
+
+    def write_config(self, config: str, kept: Artifacts) -> None:
+        if "imports.folders" in config:  # So that a copy of the project finds its own code.
+            config += f"imports.written_in = {str(self.path)!r}\n"
+        if self.config.exists() and self.config.read_bytes() != config.encode():
+            self.keep_earlier(self.config.name)
+        write_whole(self.config, config.encode())
+        for name, content in kept.items():
+            (self.path / "tokenizer").mkdir(exist_ok=True)
+            write_whole(self.path / "tokenizer" / name, content)
+
+    def describe(self, config: str, step: int, fingerprint: str, kept: Artifacts) -> None:
+        """Notes a start from `step` in run.json, and the config with which it goes on."""
+        start = {
+            "versions": {"python": platform.python_version()}
+            | {name: importlib.metadata.version(name) for name in _LIBRARIES},
+            "devices": devices_at_hand(),
+            "data_fingerprint": fingerprint,
+        }
+        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        starts = [*self.description().get("starts", []), {"step": step, "time": now, **start}]
+        with self.writing():
+            self._note(**start, starts=starts)
+            self.write_config(config, kept)
+
+    def is_whole(self, kept: Artifacts) -> bool:
+        return (
+            bool(self.description())
+            and self.config.exists()
+            and kept.keys() <= self.artifacts().keys()
+        )
+
+    def write_sample(self, text: str) -> None:
+        """Unless someone else has a file of that name here."""
+        file, content = self.path / "sample.txt", text.encode(errors="replace")
+        if not file.exists() or digests({file.name: file.read_bytes()}) == self.description().get(
+            "wrote"
+        ):
+            self._note(wrote=digests({file.name: content}))
+            write_whole(file, content)
+
+    def keep_earlier(self, name: str) -> Any:
+        """Copies a file that is about to be replaced."""
+        copy = unused_path(self.path / "earlier" / name)
+        copy.parent.mkdir(exist_ok=True)
+        write_whole(copy, (self.path / name).read_bytes())
+        return copy
+
+    def make_durable(self, log: Path) -> None:
+        """For a file under `logs`."""
+        with log.open("rb") as opened:
+            size = os.fstat(opened.fileno()).st_size
+            if not is_remote(self.path):
+                os.fsync(opened.fileno())
+            elif self._uploaded.get(log) != size:
+                write_whole(self.path / log.relative_to(self.logs), opened.read())
+                self._uploaded[log] = size
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, OSError) and not is_outage(error):
+                raise
+            raise RunFailure(
+                f"Couldn't write in {self.path}: {first_line(error)}.\n"
+                "Earlier checkpoints are intact. Fix the cause and run the same command to resume."
+            ) from error
+
+    def _note(self, **entries: Any) -> None:
+        description = self.description() | {"format_version": FORMAT_VERSION, **entries}
+        write_whole(self.path / "run.json", json.dumps(description, indent=2).encode() + b"\n")
+
+    def _claim(self, stack: contextlib.ExitStack) -> None:
+        try:
+            self._require_ours()
+            if is_remote(self.path):
+                self.logs = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            else:
+                self.path.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(self.lock.held())
+        except Stop:
+            raise
+        except Exception as error:  # A bucket's client has error types of its own.
+            if is_outage(error):
+                with self.writing():
+                    raise
+            raise UsageError(
+                f"Can't use {self.path} as a run folder: {first_line(error)}. "
+                "Check it, or choose another --output_dir."
+            ) from None
+
+    def _require_ours(self) -> None:
+        """Other files may lie here, as long as the run has no use for their names."""
+        if is_remote(self.path) and (
+            odd := re.search(r"[][*?#%\\\x00-\x1f\ud800-\udfff]", str(self.path))
+        ):
+            raise UsageError(
+                f"A bucket's clients misread the {odd[0]!r} in {self.path}. "
+                "Choose an --output_dir without it."
+            )
+        names = set(names_in(self.path))
+        if EXPORT in names:
+            raise UsageError(
+                f"{self.path} is an export. To fine-tune it, name it in Trainer.init_from."
+            )
+        if self.description() or self.latest_record():
+            return
+        if names & {SWEEP_MARK, "study.db"} or {"sweep.json", "results.csv"} <= names:
+            raise UsageError(f"{self.path} is a sweep's folder. Choose another --output_dir.")
+        for path in (self.path / name for name in sorted(names & _OWN_NAMES)):
+            if not path.is_dir() or names_in(path):
+                raise UsageError(
+                    f"{self.path} isn't a run folder, but has '{path.name}', which a run would "
+                    "overwrite. Choose another --output_dir, or move that away."
+                )
+
+    def _wait_until_all_see_it(self) -> None:
+        for waited in range(VISIBLE_SECONDS):
+            seen = self.lock.owner(), names_in(self.checkpoints)
+            with contextlib.suppress(UsageError):
+                hosts.require_alike("folder", repr(seen))
+                return
+            if waited == 3:
+                say(f"Waiting up to {VISIBLE_SECONDS} s for all hosts to see {self.path}.")
+            time.sleep(1)
+        raise UsageError(
+            f"Not all hosts see the folder {self.path}. Give --output_dir a bucket, such "
+            "as gs://name/run, or a folder on a shared disk."
+        )
+
+
+def vocabulary_of(tokenizer: Tokenizer | None, artifacts: Artifacts, run: Any) -> Vocabulary:
+    def missing() -> NoReturn:
+        raise UsageError(f"{run} has no trained tokenizer. Train there first.")
+
+    return vocabulary_for(tokenizer or missing(), artifacts, missing)[0]
+
+
+def devices_at_hand() -> dict[str, Any]:
+    devices = jax.devices()
+    return {"kind": devices[0].device_kind, "count": len(devices), "hosts": jax.process_count()}

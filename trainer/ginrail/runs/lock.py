@@ -1,0 +1,120 @@
+"""One run in a folder at a time. A killed run holds nothing."""
+
+import contextlib
+import fcntl
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from etils import epath
+
+from ginrail.errors import RunFailure, UsageError
+from ginrail.paths import is_remote, write_whole
+
+BEAT_SECONDS = 3.0
+MISSED_BEATS = 5
+
+
+class Lock:
+    """A lease that is rewritten every few seconds. A newcomer watches it, so no clocks need agree.
+
+    On one machine the kernel's lock spares that wait. It may not reach others, on NFS or Lustre.
+    """
+
+    def __init__(self, folder: epath.Path) -> None:
+        self._folder, self._path = folder, folder / ".lock"
+        self._machine = f" on {socket.gethostname()}\n"
+        self._owner = f"process {os.getpid()}{self._machine}{uuid.uuid4().hex}\n"
+        self._file: int | None = None
+        self._lost = False
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if not "process ".startswith(self.holder().strip("\0")[:8]):
+                raise UsageError(f"{self._path} isn't ginrail's. Choose another --output_dir.")
+            has_kernel_lock = not is_remote(self._path) and self._lock_file(stack)
+            seen = self.holder()
+            # Release 0.1 left its name behind the kernel's lock, with no time after it.
+            if seen and not (has_kernel_lock and (self._machine in seen or seen.endswith("\n"))):
+                self._wait_for_lapse(seen)
+            self._renew()
+            if not has_kernel_lock:
+                time.sleep(BEAT_SECONDS / 2)  # Of two that came at once, the later writer stays.
+                if self.owner() != self._owner:
+                    raise self._refusal()
+            stack.enter_context(self._beating())
+            yield
+
+    def check(self) -> None:
+        if self._lost:
+            raise RunFailure(f"Another run has taken over {self._folder}, so this one stops.")
+
+    def holder(self) -> str:
+        try:
+            return self._path.read_bytes().decode(errors="replace")
+        except FileNotFoundError:
+            return ""
+
+    def owner(self) -> str:
+        """The part of the lease that a beat leaves alone."""
+        return "".join(self.holder().splitlines(keepends=True)[:2])
+
+    def _lock_file(self, stack: contextlib.ExitStack) -> bool:
+        self._file = os.open(Path(self._path), os.O_RDWR | os.O_CREAT, 0o666)
+        stack.callback(os.close, self._file)
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise self._refusal() from None
+        except OSError:
+            return False  # This file system has no locks.
+        return True
+
+    def _wait_for_lapse(self, seen: str) -> None:
+        for _ in range(MISSED_BEATS):
+            time.sleep(BEAT_SECONDS)
+            if self.holder() not in (seen, ""):
+                raise self._refusal()
+
+    def _renew(self) -> None:
+        lease = f"{self._owner}{time.time():.3f}".encode()
+        if self._file is None:
+            write_whole(self._path, lease)
+            return
+        # In place, since the kernel's lock belongs to this very file.
+        os.ftruncate(self._file, os.pwrite(self._file, lease, 0))
+        os.fsync(self._file)
+
+    @contextlib.contextmanager
+    def _beating(self) -> Iterator[None]:
+        released = threading.Event()
+        beating = threading.Thread(target=self._beat, args=[released], daemon=True)
+        beating.start()
+        try:
+            yield
+        finally:
+            released.set()
+            # A bucket that is down mustn't hold up the exit. A file must stay open until then.
+            beating.join(BEAT_SECONDS * MISSED_BEATS if self._file is None else None)
+
+    def _beat(self, released: threading.Event) -> None:
+        while not self._lost and not released.wait(BEAT_SECONDS):
+            with contextlib.suppress(Exception):  # A passing fault costs one beat.
+                self._lost = self.owner() not in (self._owner, "")
+                if not self._lost:
+                    self._renew()
+        if not self._lost:
+            with contextlib.suppress(Exception):  # Otherwise it lapses.
+                self._path.unlink() if self._file is None else os.ftruncate(self._file, 0)
+
+    def _refusal(self) -> UsageError:
+        who = self.holder().partition("\n")[0] or "another process"
+        return UsageError(
+            f"{self._folder} is in use: {who} is training there. "
+            "Stop that run, or use another --output_dir."
+        )

@@ -1,0 +1,115 @@
+"""All that a checkpoint holds besides arrays."""
+
+import ast
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ginrail.data.loading.batches import Position
+from ginrail.direction import Goal
+from ginrail.errors import UsageError
+
+# Of checkpoints and exports. Raise it with any change that an older release would misread: the
+# first takes a record with a field that it doesn't know for damage.
+FORMAT_VERSION = 2
+
+Row = dict[str, float]
+
+
+@dataclass
+class Record:
+    step: int = 0
+    position: Position = field(default_factory=Position)
+    # The evaluations that schedules see. One made only because the run ended is left out, so
+    # that an extended run equals one that was that long from the start.
+    history: list[Row] = field(default_factory=list)
+    last_evaluation: Row | None = None
+    best_evaluation: Row | None = None
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    # The schedules' values at `step`, and what a resumed run is compared with.
+    entries: dict[str, float] = field(default_factory=dict)
+    settings: dict[str, str] = field(default_factory=dict)
+    fingerprint: str = ""
+    constants: dict[str, Any] = field(default_factory=dict)
+    # The shape and dtype of each of the model's inputs, for one example.
+    inputs: list[dict[str, Any]] = field(default_factory=list)
+    # For each name: its shape, dtype and checksum.
+    arrays: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # Since format 2. The summed weight of the targets so far, such as the number of tokens.
+    targets_seen: float | None = None
+    # Since format 2. The arrays that lie in this folder beside the checkpoints, written once.
+    frozen: list[str] = field(default_factory=list)
+    frozen_folder: str = ""
+    # Since format 2. The SHA-256 of each file in tokenizer/, and of each of the user's modules.
+    artifacts: dict[str, str] | None = None
+    code: dict[str, str] = field(default_factory=dict)
+    # Since format 2. What each callback keeps, and why one of them finished the run.
+    callbacks: dict[str, Any] = field(default_factory=dict)
+    finished_by: str = ""
+    # Since format 2. Whether this checkpoint is never deleted.
+    is_permanent: bool = False
+
+    @property
+    def is_evaluated(self) -> bool:
+        return self.last_evaluation is not None and self.last_evaluation["step"] == self.step
+
+    @property
+    def goal(self) -> Goal:
+        """The one that the run had at this step."""
+        metric, stated = (
+            ast.literal_eval(self.settings.get(f"Trainer.{name}", default))
+            for name, default in [("best_metric", "'loss'"), ("higher_is_better", "None")]
+        )
+        return Goal.of(metric, stated)
+
+    def note_evaluation(self, row: Row, goal: Goal) -> bool:
+        """Returns whether it is the best so far."""
+        self.last_evaluation = row
+        if is_best := goal.best([self.best_evaluation or {}, row]) is row:
+            self.best_evaluation = row
+        return is_best
+
+    def sealed(self) -> dict[str, Any]:
+        contents = dataclasses.asdict(self) | {"format_version": FORMAT_VERSION}
+        return contents | {"sha256": _digest(contents)}
+
+    @classmethod
+    def unsealed(cls, sealed: dict[str, Any], where: Any) -> "Record":
+        contents = dict(sealed)
+        if contents.pop("sha256") != _digest(contents):
+            raise ValueError("its record doesn't match its checksum")
+        require_known_format(contents.pop("format_version"), where)
+        return cls(position=Position(*contents.pop("position")), **contents)
+
+
+def described(inputs: Sequence[Any]) -> list[dict[str, Any]]:
+    """A batch's inputs, as `Record.inputs` holds them."""
+    return [{"shape": x.shape[1:], "dtype": x.dtype.name} for x in inputs]
+
+
+def digests(files: Mapping[str, bytes]) -> dict[str, str]:
+    return {name: hashlib.sha256(content).hexdigest() for name, content in sorted(files.items())}
+
+
+def changes_between(
+    old: Mapping[str, str], new: Mapping[str, str], absent: str = "unset"
+) -> dict[str, str]:
+    """For each name whose value differs, a line such as 'Trainer.seed: 0 -> 1'."""
+    names = [name for name in sorted({*old, *new}) if old.get(name) != new.get(name)]
+    return {name: f"{name}: {old.get(name, absent)} -> {new.get(name, absent)}" for name in names}
+
+
+def require_known_format(version: int, where: Any, newest: int = FORMAT_VERSION) -> None:
+    if version > newest:
+        raise UsageError(
+            f"{where} has format version {version}, and this ginrail reads up to version "
+            f"{newest}. Upgrade ginrail to open it."
+        )
+
+
+def _digest(contents: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,67 @@
+"""The arrays of a run, as one pytree."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+
+from ginrail.core import Variables
+from ginrail.core.frame import Arrays
+from ginrail.parallel.layouts import Layout
+
+
+class TrainState(NamedTuple):
+    variables: Variables
+    optimizer: Any = None
+    # A moving average of the parameters that are trained, if one is kept.
+    average: Arrays | None = None
+
+    def averaged(self) -> Variables:
+        """What is evaluated and exported."""
+        return replace(self.variables, params=self.variables.params | (self.average or {}))
+
+    def shardings(self, layout: Layout) -> "TrainState":
+        params, *others = jax.tree.map(
+            lambda x: layout.sharding(x.shape), (self.variables.params, *self[1:])
+        )
+        state = dict.fromkeys(self.variables.state, layout.everywhere)
+        return TrainState(replace(self.variables, params=params, state=state), *others)
+
+    def placed_shapes(self, layout: Layout) -> "TrainState":
+        return placed_shapes(self, layout)
+
+    def by_name(self) -> Arrays:
+        """Flat, with names such as 'params/head/bias' and 'optimizer/0/mu/head/bias'."""
+        return {_name(path): x for path, x in jax.tree.leaves_with_path(self)}
+
+    def filled(self, arrays: Arrays) -> "TrainState":
+        """The inverse of `by_name`."""
+        return jax.tree.map_with_path(lambda path, _: arrays[_name(path)], self)
+
+    def with_model_state(self, state: Arrays) -> "TrainState":
+        return self._replace(variables=replace(self.variables, state=state))
+
+    def control_defaults(self) -> dict[str, float]:
+        return {k: x for k, x in self.variables.constants.items() if k in self.variables.state}
+
+    def count_parameters(self) -> int:
+        return sum(math.prod(x.shape) for x in self.variables.params.values())
+
+
+def bytes_per_device(state: Any) -> int:
+    shards = [(x.sharding.shard_shape(x.shape), x.dtype) for x in jax.tree.leaves(state)]
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in shards)
+
+
+def placed_shapes(state: Any, layout: Layout) -> Any:
+    """The shapes of any state that knows its shardings, with those."""
+
+    def placed(x: Any, sharding: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    return jax.tree.map(placed, state, state.shardings(layout))
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/").removeprefix("variables/")

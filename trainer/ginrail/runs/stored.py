@@ -1,0 +1,109 @@
+"""A run or an export, opened for reading. That changes nothing, so it may still be training."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ginrail.core import Variables
+from ginrail.data.tokenizers import Artifacts
+from ginrail.direction import Goal
+from ginrail.errors import Stop, UsageError
+from ginrail.parallel.layouts import Layout
+from ginrail.parallel.messages import warn
+from ginrail.paths import as_path
+from ginrail.ranges import Count, checked
+from ginrail.runs import exported
+from ginrail.runs.checkpoints import listing
+from ginrail.runs.checkpoints.restoring import restore, stored_shapes
+from ginrail.runs.folder import RunFolder
+from ginrail.runs.record import Record, Row
+from ginrail.runs.state import TrainState
+
+Checkpoint = Literal["latest", "best"] | Count
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """One checkpoint's weights, and what they depend on. It needs no model, data or Trainer."""
+
+    state: TrainState
+    record: Record
+    artifacts: Artifacts
+
+    @classmethod
+    def open(
+        cls,
+        folder: RunFolder,
+        layout: Layout,
+        checkpoint: Checkpoint = "latest",
+        goal: Goal | None = None,
+    ) -> "StoredRun":
+        """The best checkpoint is so by `goal`, or else by the run's own."""
+        checkpoint = checked("The checkpoint", checkpoint, Checkpoint)
+        state, record = _weights_in(folder, layout, checkpoint, goal)
+        return cls(state, record, folder.artifacts_of(record))
+
+    def variables(self, averaged: bool = True) -> Variables:
+        return self.state.averaged() if averaged else self.state.variables
+
+
+def run_and_step(path: Any) -> tuple[RunFolder, int | None]:
+    """Of RUN or RUN/checkpoints/STEP."""
+    path = as_path(path)
+    if path.parent.name == "checkpoints" and listing.is_step(path.name):
+        return RunFolder(path.parent.parent), int(path.name)
+    return RunFolder(path), None
+
+
+def best_evaluation(folder: RunFolder, latest: Record, goal: Goal) -> Row | None:
+    """Among the checkpoints that are there, with a warning if the run had another in mind."""
+    best, noted = listing.best_in(folder.checkpoints, goal), latest.best_evaluation
+    # One that is newer still comes from a live run.
+    if best and noted and noted["step"] != best["step"] <= latest.step:
+        is_gone = noted["step"] not in listing.finished_steps(folder.checkpoints)
+        warn(
+            f"The best checkpoint was step {noted['step']:.0f}, "
+            f"{'which is gone' if is_gone else 'by another rule'}. Of those on disk, "
+            f"step {best['step']:.0f} has the {'highest' if goal.higher_is_better else 'lowest'} "
+            f"{goal.metric}, {best[goal.metric]:.4g}."
+        )
+    return best
+
+
+def _weights_in(
+    folder: RunFolder, layout: Layout, checkpoint: Checkpoint, goal: Goal | None
+) -> tuple[TrainState, Record]:
+    if folder.is_export:
+        state, record = exported.read(folder, layout)
+        if checkpoint not in ("latest", record.step):
+            raise UsageError(
+                f"{folder.path} is an export of step {record.step} alone. Choose none."
+            )
+        return state, record
+    folder.description()
+
+    def read(step: int | None) -> tuple[TrainState, Record]:
+        found = restore(
+            folder.checkpoints, lambda r: stored_shapes(r).placed_shapes(layout), False, step
+        )
+        if found is None:
+            raise UsageError(f"{folder.path} has no checkpoint yet. Train there first.")
+        return found
+
+    if checkpoint != "best":
+        return read(None if checkpoint == "latest" else checkpoint)
+    while True:
+        steps, latest = (
+            listing.finished_steps(folder.checkpoints),
+            folder.latest_record() or read(None)[1],
+        )
+        try:
+            if best := best_evaluation(folder, latest, goal or latest.goal):
+                return read(int(best["step"]))
+            raise UsageError(
+                f"{folder.path} has no best checkpoint, since none on disk has an evaluation with "
+                f"'{(goal or latest.goal).metric}'. Choose a step, or the latest."
+            )
+        except Stop:
+            # If they differ, a live run has moved on.
+            if steps == listing.finished_steps(folder.checkpoints):
+                raise

@@ -1,0 +1,55 @@
+"""The signals that end a job, as a request to save and stop."""
+
+import contextlib
+import os
+import select
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+_ALWAYS = signal.SIGTERM, signal.SIGINT
+# A program may have its own use for these.
+_IF_UNUSED = signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU
+_FROM_KEYBOARD = signal.SIGINT, signal.SIGQUIT
+
+_requested, _ever_requested = threading.Event(), threading.Event()
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[threading.Event]:
+    """An event that a signal sets, unless it was ignored, as under nohup.
+
+    A second Ctrl-C doesn't wait. Nested blocks share the outermost one's event.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield threading.Event()
+        return
+    with contextlib.ExitStack() as handlers:
+        if _request not in map(signal.getsignal, (*_ALWAYS, *_IF_UNUSED)):
+            _install(handlers)
+        yield _requested
+
+
+def was_ever_signalled() -> bool:
+    return _ever_requested.is_set()
+
+
+def _install(handlers: contextlib.ExitStack) -> None:
+    handlers.callback(_requested.clear)
+    for number in (*_ALWAYS, *_IF_UNUSED):
+        previous = signal.getsignal(number)
+        if previous == signal.SIG_DFL or (number in _ALWAYS and previous != signal.SIG_IGN):
+            signal.signal(number, _request)
+            handlers.callback(signal.signal, number, previous or signal.SIG_DFL)
+
+
+def _request(number: int, frame: Any) -> None:
+    if number in _FROM_KEYBOARD and _requested.is_set():
+        raise KeyboardInterrupt
+    _requested.set()
+    _ever_requested.set()
+    if number in _FROM_KEYBOARD:
+        with contextlib.suppress(OSError):
+            if select.select([], [2], [], 0)[1]:
+                os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop at once.\n")

@@ -1,0 +1,98 @@
+"""Gin's config is global. A Trainer or a model keeps a copy, and works under that."""
+
+import ast
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import gin
+from gin.config import ConfigurableReference
+
+# How a config.gin begins that doesn't describe its run in full.
+INCOMPLETE = "# These bindings don't reproduce the run, since Python code gave "
+
+
+@dataclass(frozen=True, eq=False)
+class Bindings:
+    text: str
+    # The text leaves out what it can't write, such as a lambda, and its short names may come to
+    # be ambiguous. So these are by full selector, in their references too.
+    values: Mapping[str, Mapping[str, Any]]
+
+    @classmethod
+    def current(cls) -> "Bindings":
+        text, values = gin.config_str(max_line_length=100), {}
+        macros = re.findall(r"^(\S+) = ", text.partition("# Parameters for")[0], re.MULTILINE)
+        for selector in [*(f"{name}/gin.macro" for name in macros), *selectors_in(text)]:
+            own = gin.get_bindings(selector, False, inherit_scopes=False)
+            values[_in_full(selector)] = _with_full_references(own)
+        return cls(text, values)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Functions read their bindings when they are called, long after a config was loaded."""
+        before = Bindings.current()
+        if repr(before.values) == repr(self.values):
+            yield
+        else:
+            with before.restored():
+                self._install()
+                yield
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """These are in force after the block, whatever it loads."""
+        with gin.unlock_config():
+            try:
+                yield
+            finally:
+                self._install()
+
+    def config_file(self, passed: Mapping[str, Any]) -> str:
+        """With the Trainer's arguments that Python code has `passed`, where they are literals."""
+        lines = [line for line in self.text.splitlines() if not line.startswith("#")]
+        literals = {name: value for name, value in passed.items() if _is_literal(value)}
+        if others := [f"Trainer.{name}" for name in passed if name not in literals]:
+            lines.insert(0, f"{INCOMPLETE}{', '.join(others)}.")
+        lines += [f"Trainer.{name} = {value!r}" for name, value in literals.items()]
+        return "\n".join(lines).strip() + "\n"
+
+    def _install(self) -> None:
+        gin.clear_config()
+        gin.parse_config(re.findall(r"^(?:import|from) .*", self.text, re.MULTILINE))
+        for selector, own in self.values.items():
+            for name, value in own.items():
+                gin.bind_parameter(f"{selector}.{name}", value)
+
+
+def selectors_in(text: str) -> list[str]:
+    return re.findall(r"^# Parameters for (.*):$", text, re.MULTILINE)
+
+
+def _with_full_references(value: Any) -> Any:
+    if isinstance(value, ConfigurableReference):
+        return ConfigurableReference(_in_full(value.scoped_selector), value.evaluate)
+    if type(value) is dict:
+        return {key: _with_full_references(item) for key, item in value.items()}
+    return type(value)(map(_with_full_references, value)) if type(value) in (list, tuple) else value
+
+
+def _in_full(selector: str) -> str:
+    scope, slash, name = selector.rpartition("/")
+    found = gin.get_configurable(name)
+    for module in (found.__module__, "ginrail"):
+        with contextlib.suppress(ValueError, KeyError):
+            if gin.get_configurable(f"{module}.{name}") is found:
+                return f"{scope}{slash}{module}.{name}"
+    return selector
+
+
+def _is_literal(value: Any) -> bool:
+    with contextlib.suppress(ValueError, SyntaxError):
+        return type(value) in _PLAIN and ast.literal_eval(repr(value)) == value
+    return False
+
+
+_PLAIN = type(None), bool, int, float, str, list, tuple, dict

@@ -1,0 +1,139 @@
+"""When to write a checkpoint, and when older ones may go."""
+
+import json
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ginrail.errors import UsageError, first_line
+from ginrail.parallel import hosts
+from ginrail.runs.checkpoints import listing
+from ginrail.runs.checkpoints.storage import CheckpointWriter
+from ginrail.training.callbacks.base import Callback, Loop, Run, loop_of
+
+
+class Checkpointing(Callback):
+    """Saves at an interval of steps or seconds, when a callback asks, and before a stop.
+
+    Weights can be finite and still ruined. So older checkpoints go only once an update has
+    succeeded after the newest, or the run has finished well.
+    """
+
+    def __init__(self, is_saved: bool, is_evaluated: bool) -> None:
+        """What holds for the step from which the run starts."""
+        self._is_saved, self._was_evaluated = is_saved, is_evaluated
+
+    def on_start(self, run: Run) -> None:
+        loop = loop_of(run)
+        self._writer = CheckpointWriter(loop.folder.checkpoints, loop.options.checkpoint_timeout)
+        self._saved_at, self._is_first = time.monotonic(), True
+        self._newest: int | None = run.step or None
+        _states(loop.options.callbacks)  # A state that can't be saved shows now.
+        if not self._is_saved:
+            self._save(loop)
+        elif loop.record.is_evaluated and not self._was_evaluated:
+            self._add_evaluation(loop)
+        self._best = (loop.record.best_evaluation or {}).get("step")
+        loop.should_save = False
+
+    def before_step(self, run: Run) -> None:
+        loop = loop_of(run)
+        if (limit := loop.options.checkpoint_seconds) is None:
+            self._is_overdue = lambda: False
+        else:
+            self._is_overdue = hosts.poll(
+                loop.steps.layout, lambda: time.monotonic() - self._saved_at >= limit
+            )
+
+    def after_step(self, run: Run) -> None:
+        loop = loop_of(run)
+        self._writer.check()
+        loop.folder.lock.check()
+        is_required = (
+            loop.should_save or loop.should_stop or loop.is_finished or _is_permanent(loop)
+        )
+        if self._is_overdue() or is_required or run.is_due(loop.options.checkpoint_every):
+            with loop.monitor.paused():
+                self._prune_if_healthy(loop)
+                if is_required or not loop.record.skipped_in_a_row:
+                    self._save(loop)
+        else:
+            self._prune_if_healthy(loop)
+
+    def on_end(self, run: Run, failed: bool) -> None:
+        loop = loop_of(run)
+        # An exit would lose the save under way. After a failure, other hosts may never join it.
+        if not failed or hosts.is_alone():
+            self._writer.wait()
+        is_finite = math.isfinite((loop.record.last_evaluation or {}).get("loss", 0))
+        if not failed and loop.is_finished and is_finite and not loop.record.skipped_in_a_row:
+            self._writer.prune(loop.options.keep_checkpoints, self._best)
+            self._writer.wait()
+
+    def _prune_if_healthy(self, loop: Loop) -> None:
+        if self._newest and loop.monitor.last_update > self._newest:
+            self._writer.prune(loop.options.keep_checkpoints, self._best)
+            self._newest = None
+
+    def _save(self, loop: Loop) -> None:
+        self._prepare(loop)
+        record = loop.record
+        if (frozen := loop.steps.traced.frozen) and self._is_first:
+            params = loop.state.averaged().params
+            self._writer.save_frozen({path: params[path] for path in frozen}, record.step)
+        self._writer.save(
+            loop.state.without(frozen).unstacked(),
+            replace(record, is_permanent=_is_permanent(loop)),
+        )
+        self._is_first, self._saved_at, loop.should_save = False, time.monotonic(), False
+        self._newest, self._best = record.step, (record.best_evaluation or {}).get("step")
+
+    def _add_evaluation(self, loop: Loop) -> None:
+        """To the checkpoint that a signal asked for before its evaluation had ended."""
+        self._prepare(loop)
+        path = loop.folder.checkpoints / str(loop.record.step)
+        names = "history", "last_evaluation", "best_evaluation", "callbacks", "finished_by"
+        with hosts.together(), loop.folder.writing():
+            if hosts.is_primary():
+                since = {name: getattr(loop.record, name) for name in names}
+                listing.replace_record(path, replace(listing.read_record(path), **since))
+
+    def _prepare(self, loop: Loop) -> None:
+        loop.call("before_save")
+        loop.record.callbacks = _states(loop.options.callbacks)
+
+
+def load_states(callbacks: Sequence[Callback], states: dict[str, Any]) -> None:
+    for key, callback in _keyed(callbacks):
+        if key in states:
+            callback.load_state_dict(states[key])
+
+
+def _states(callbacks: Sequence[Callback]) -> dict[str, Any]:
+    states = {}
+    for key, callback in _keyed(callbacks):
+        if (state := callback.state_dict()) is not None:
+            try:
+                states[key] = json.loads(json.dumps(state, default=lambda x: x.tolist()))
+            except (TypeError, ValueError, AttributeError) as error:
+                raise UsageError(
+                    f"{key}.state_dict gives what JSON can't hold ({first_line(error)}). "
+                    "Return numbers, strings, lists and dicts."
+                ) from None
+    return states
+
+
+def _keyed(callbacks: Sequence[Callback]) -> Iterator[tuple[str, Callback]]:
+    """By class, so that each finds its state when others are added or removed."""
+    seen: Counter[str] = Counter()
+    for callback in callbacks:
+        seen[name := type(callback).__name__] += 1
+        yield name if seen[name] == 1 else f"{name}#{seen[name]}", callback
+
+
+def _is_permanent(loop: Loop) -> bool:
+    every = loop.options.keep_every
+    return every is not None and loop.record.step % every == 0

@@ -1,0 +1,60 @@
+"""Evaluation during training."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from ginrail.data.loading.batches import Batch
+from ginrail.parallel import hosts
+from ginrail.parallel.messages import say
+from ginrail.training.callbacks.base import Callback, Run, loop_of
+from ginrail.training.held_out import HeldOut, evaluate, require_metric
+from ginrail.training.options import goal_of
+
+
+class Evaluation(Callback):
+    """Asks for a checkpoint of each step that is the best so far."""
+
+    def __init__(self, sets: Sequence[HeldOut], is_signalled: Callable[[], bool]) -> None:
+        self._sets, self._is_signalled = sets, is_signalled
+        self._is_first = True
+
+    def on_start(self, run: Run) -> None:
+        self.after_step(run)  # A signal may have cut short the evaluation of a resumed step.
+
+    def before_save(self, run: Run) -> None:
+        loop_of(run).agree()
+        self.after_step(run)  # A callback may just have made this step the last.
+
+    def after_step(self, run: Run) -> None:
+        loop = loop_of(run)
+        options, record = loop.options, loop.record
+        is_due = self._sets and run.is_due(options.eval_every) and not record.is_evaluated
+        if not is_due or loop.should_stop:
+            return
+
+        def until_signalled(batches: Iterator[Batch]) -> Iterator[Batch]:
+            for batch in batches:
+                is_signalled = hosts.poll(loop.steps.layout, self._is_signalled)
+                yield batch
+                if is_signalled():
+                    raise InterruptedError
+
+        with loop.monitor.paused():
+            if self._is_first:
+                say("Compiling the evaluation step.")
+            self._is_first = False
+            try:
+                metrics = evaluate(loop.steps, run.variables, self._sets, until_signalled)
+            except InterruptedError:
+                loop.should_stop = True
+                return
+            for callback in loop.callbacks:
+                loop.call_one(callback, "on_evaluation", dict(metrics))
+                metrics |= loop.take_added(metrics)
+            if options.best_metric != "loss":
+                require_metric("Trainer.best_metric", options.best_metric, metrics)
+            row = {"step": run.step, **metrics}
+            if run.step % options.eval_every == 0:
+                record.history.append(row)
+            loop.should_save |= record.note_evaluation(row, goal_of(options))
+            loop.log("eval", metrics)
+            loop.agree()

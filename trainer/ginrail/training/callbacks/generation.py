@@ -1,0 +1,198 @@
+"""What a model generates, scored or shown at each evaluation."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from ginrail.core import Transformed, Variables, transform
+from ginrail.core.capabilities import ImageGenerator
+from ginrail.data.interface import spec_of
+from ginrail.data.loading.batches import Batch, evaluation_batches
+from ginrail.data.loading.sources import HostShard
+from ginrail.data.tokenizers import Vocabulary, special_tokens_of
+from ginrail.decoding import Decoder, Sampler, generate
+from ginrail.errors import UsageError
+from ginrail.generation.language import LanguageModel
+from ginrail.generation.sentences import translate
+from ginrail.parallel import hosts
+from ginrail.parallel.messages import only_warning
+from ginrail.ranges import Count, Natural, NonNegative, check_fields
+from ginrail.runs.folder import vocabulary_of
+from ginrail.training.callbacks.base import Callback, Loop, Run, loop_of
+from ginrail.training.held_out import SUBSET
+
+_BATCH = 32
+
+
+@dataclass(frozen=True)
+class GeneratedText(Callback):
+    """A callback that adds `generated/bleu` and `generated/exact_match` to each evaluation.
+
+    A translator is given each source. A language model is given what comes before the first tokens
+    that are scored, such as a chat up to the assistant's turn, and takes the likeliest tokens.
+
+    Args:
+        examples: how many of the first held-out examples to decode.
+        beams: the width of a translator's search.
+        samples: how many of the outputs to log.
+    """
+
+    examples: Count = 200
+    beams: Count = 1
+    samples: Natural = 2
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    def on_start(self, run: Run) -> None:
+        loop = loop_of(run)
+        spec = spec_of(loop.options.data)
+        if not loop.splits.eval or not spec.length or spec.task.endswith("classification"):
+            raise UsageError(
+                "GeneratedText needs a translator or a language model, and held-out data."
+            )
+        if spec.task != "translation":
+            _prompts_and_answers(next(self._batches(loop, 1)))
+
+    def on_evaluation(self, run: Run, metrics: Mapping[str, float]) -> None:
+        import sacrebleu
+
+        loop = loop_of(run)
+        spec, vocabulary = spec_of(loop.options.data), _vocabulary(loop)
+        decoder = Decoder(_model(loop), _on_this_host(run.variables), spec.length or 0)
+        ends = special_tokens_of(vocabulary).ends if vocabulary else ()
+        batches = list(self._batches(loop, self.examples))
+        if spec.task == "translation":
+            sources = [np.trim_zeros(x, "b").tolist() for b in batches for x in b.inputs[0]]
+            targets = [target.tolist() for batch in batches for target in batch.target]
+            found = list(zip(translate(decoder, sources, self.beams), targets, strict=True))
+        else:
+            found = [pair for batch in batches for pair in _continue(decoder, batch, ends)]
+        pairs = [(_text(x, vocabulary, ends), _text(y, vocabulary, ends)) for x, y in found]
+        outputs, references = zip(*pairs, strict=True)
+        scores = {
+            "bleu": sacrebleu.corpus_bleu(outputs, [references], force=True).score,
+            "exact_match": np.mean([output == reference for output, reference in pairs]),
+        }
+        if sum(len(batch.target) for batch in self._batches(loop, self.examples + 1)) > len(pairs):
+            scores[SUBSET] = len(pairs)
+        if not hosts.is_alone():  # Hosts may round differently, and must decide alike.
+            scores = multihost_utils.broadcast_one_to_all(jax.tree.map(np.float32, scores))
+        run.add_metrics({f"generated/{name}": score for name, score in scores.items()})
+        for index, (output, reference) in enumerate(pairs[: self.samples]):
+            run.add_sample(f"generated/{index}", f"{output}\nReference: {reference}")
+
+    def _batches(self, loop: Loop, limit: int) -> Iterator[Batch]:
+        """Whole on every host, and without filler."""
+        source = loop.splits.eval or loop.splits.train
+        for batch in evaluation_batches(source, loop.splits.input_name, HostShard(_BATCH), limit):
+            is_real = batch.mask.reshape(len(batch.mask), -1).any(1)
+            yield jax.tree.map(lambda x: x[is_real], batch)  # noqa: B023
+
+
+@dataclass(frozen=True)
+class Samples(Callback):
+    """A callback that logs a language model's continuations, or an image generator's images, at
+    each evaluation.
+
+    Args:
+        prompts: texts, or conversations as `[{'role': 'user', 'content': ...}]`.
+        max_tokens: the most to add to each.
+        images: how many images to draw.
+        temperature: of the sampling.
+    """
+
+    prompts: Sequence[str | Sequence[Mapping[str, str]]] = ("",)
+    max_tokens: Count = 100
+    images: Count = 8
+    temperature: NonNegative = 0.8
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    def on_start(self, run: Run) -> None:
+        options = loop_of(run).options
+        if spec_of(options.data).task != "language modelling" and not isinstance(
+            options.model, ImageGenerator
+        ):
+            raise UsageError(
+                "Samples needs a language model or an image generator. For a translator, use "
+                "GeneratedText."
+            )
+
+    def on_evaluation(self, run: Run, metrics: Mapping[str, float]) -> None:
+        loop, variables = loop_of(run), _on_this_host(run.variables)
+        if hosts.is_primary():
+            with only_warning("sample this model"):
+                for name, sample in self._drawn(loop, variables):
+                    run.add_sample(name, sample)
+
+    def _drawn(self, loop: Loop, variables: Variables) -> Iterator[tuple[str, Any]]:
+        model, vocabulary = _model(loop), _vocabulary(loop)
+        if vocabulary is None:
+            layer: Any = model.layer
+            draw = transform(lambda: layer.sample(self.images, self.temperature), model.dtype)
+            yield "images", np.hstack(jax.jit(draw.apply)(variables, jax.random.key(0))[0])
+            return
+        language = LanguageModel(
+            model, variables, vocabulary, spec_of(loop.options.data).length or 0
+        )
+        for index, prompt in enumerate(self.prompts):
+            text = "".join(language.stream(prompt, self.max_tokens, Sampler(self.temperature)))
+            yield f"sample/{index}", prompt + text if isinstance(prompt, str) else text
+
+
+def _continue(decoder: Decoder, batch: Batch, ends: Sequence[int]) -> Iterator[Any]:
+    prompts, answers = _prompts_and_answers(batch)
+    found = generate(
+        decoder, prompts, max(map(len, answers)) * (2 if ends else 1), Sampler(0, stop_tokens=ends)
+    )
+    # With no end token, an answer is as long as its reference.
+    return ((x if y[-1] in ends else x[: len(y)], y) for x, y in zip(found, answers, strict=True))
+
+
+def _prompts_and_answers(batch: Batch) -> tuple[list[list[int]], list[list[int]]]:
+    """The first stretch of each row that is scored, and its own document up to there."""
+    prompts, answers = [], []
+    tokens, *documents = batch.inputs
+    for row, mask in enumerate(batch.mask):
+        if not mask.ndim or mask[0]:
+            raise UsageError(
+                "GeneratedText needs data with prompts that aren't scored, such as Chat. For "
+                "running text, use Samples."
+            )
+        first = int(mask.astype(bool).argmax())
+        start = int((documents[0][row] == documents[0][row, first]).argmax()) if documents else 0
+        prompts.append(tokens[row, start : first + 1].tolist())
+        answers.append(
+            batch.target[row, first:][: np.append(mask[first:] != 0, False).argmin()].tolist()
+        )
+    return prompts, answers
+
+
+def _text(tokens: Sequence[int], vocabulary: Vocabulary | None, ends: Sequence[int]) -> str:
+    tokens = list(itertools.takewhile(lambda token: token not in ends, tokens))
+    return (
+        "".join(vocabulary.decode(tokens)) if vocabulary else " ".join(map(str, tokens))
+    ).strip()
+
+
+def _model(loop: Loop) -> Transformed:
+    return transform(loop.options.model, loop.options.precision)
+
+
+def _vocabulary(loop: Loop) -> Vocabulary | None:
+    tokenizer = spec_of(loop.options.data).tokenizer
+    return vocabulary_of(tokenizer, loop.splits.kept, loop.folder.path) if tokenizer else None
+
+
+def _on_this_host(variables: Variables) -> Variables:
+    """Decoding runs on one host's devices, so on several hosts the weights must fit one device."""
+    if hosts.is_alone():
+        return variables
+    return jax.device_put(multihost_utils.process_allgather(variables, tiled=True))

@@ -1,0 +1,138 @@
+"""Reading the steps' outputs, a step behind so that the devices never wait."""
+
+import contextlib
+import itertools
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+
+import jax
+
+from ginrail.errors import Diverged, UsageError
+from ginrail.parallel.hardware import peak_flops, peak_memory_bytes
+from ginrail.parallel.messages import warn
+from ginrail.runs.record import Record, Row
+from ginrail.training.compiled import CompiledSteps
+from ginrail.training.options import Options
+from ginrail.training.stacked import StackedState
+from ginrail.training.step import StepOutputs, trained, watched
+
+
+class Monitor:
+    """Counts skipped updates, and measures the speed of training alone."""
+
+    def __init__(
+        self, record: Record, options: Options, steps: CompiledSteps, state: StackedState, unit: str
+    ) -> None:
+        self._record, self._options, self._unit = record, options, unit
+        self._watched, mesh = watched(state, steps.traced.frozen), steps.layout.mesh
+        self._layers = [
+            path.rpartition("/")[0] or path for path in trained(state, steps.traced.frozen)
+        ]
+        # The last step whose update is known to have been made.
+        self.last_update = 0
+        self._empty_in_a_row = 0
+        self._peak_flops, self._local_devices = (
+            peak_flops(list(mesh.devices.flat)),
+            mesh.local_devices,
+        )
+        self._unread: deque[tuple[int, StepOutputs]] = deque()
+        self._first_fault = ""
+        self._restart()
+
+    def add(self, step: int, outputs: StepOutputs, flops: int) -> None:
+        self._flops += flops
+        self._unread.append((step, outputs))
+        self._read(leaving=1)
+
+    def row(self) -> Row:
+        """The last step's figures, and the speed since the last row."""
+        self._read(leaving=0)
+        seconds = time.perf_counter() - self._since
+        row = {
+            "loss": float(self._last.loss) if self._last.weight else math.nan,
+            **{
+                name: float(x / weight) for name, (x, weight) in self._last.totals.items() if weight
+            },
+            "gradient_norm": float(self._last.gradient_norm),
+            "skipped_updates": self._record.skipped,
+            "steps_per_second": self._steps / seconds,
+            f"{self._unit}_per_second": self._targets / seconds,
+            "input_wait": self._waited / seconds,
+            f"{self._unit}_seen": self._record.targets_seen or 0,
+            "model_flops_per_second": self._flops / seconds,
+            "peak_memory_bytes": peak_memory_bytes(self._local_devices),
+        }
+        if self._peak_flops:
+            row["mfu"] = self._flops / seconds / self._peak_flops
+        if self._last.squares is not None:
+            for kind, squares in zip(
+                ["gradient", "weight", "update"], self._last.squares, strict=True
+            ):
+                sums: Counter[str] = Counter()
+                for layer, square in zip(self._layers, squares.tolist(), strict=True):
+                    sums[layer] += square
+                row |= {f"{kind}_norm/{layer}": math.sqrt(x) for layer, x in sorted(sums.items())}
+        self._restart()
+        return row
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Waits for the steps under way, then stops the clock."""
+        self._read(leaving=0)
+        start = time.perf_counter()
+        yield
+        self._since += time.perf_counter() - start
+
+    @contextlib.contextmanager
+    def waiting_for_input(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._waited += time.perf_counter() - start
+
+    def _restart(self) -> None:
+        self._since, self._steps, self._targets, self._waited = time.perf_counter(), 0, 0.0, 0.0
+        self._flops = 0
+
+    def _read(self, leaving: int) -> None:
+        while len(self._unread) > leaving:
+            step, outputs = self._unread.popleft()
+            self._last: StepOutputs = jax.device_get(outputs)
+            self._steps += 1
+            weight, seen = float(self._last.weight), self._record.targets_seen
+            self._targets += weight
+            # A record of format 1 has no count, so its steps are taken to be like this one.
+            self._record.targets_seen = ((step - 1) * weight if seen is None else seen) + weight
+            self._note_targets(step, weight)
+            if self._last.finite.all():
+                self._record.skipped_in_a_row, self._first_fault, self.last_update = 0, "", step
+            else:
+                self._skip(step, list(itertools.compress(self._watched, ~self._last.finite)))
+
+    def _note_targets(self, step: int, weight: float) -> None:
+        self._empty_in_a_row = 0 if weight else self._empty_in_a_row + 1
+        if self._empty_in_a_row >= min(self._options.max_skipped, self._options.steps):
+            raise UsageError(
+                f"At step {step}, {self._empty_in_a_row} batches in a row had every target masked, "
+                "so nothing is learnt. Correct the data's mask, or if targets really are that "
+                "rare, raise Trainer.max_skipped."
+            )
+        if self._empty_in_a_row == 1:
+            warn(f"Every target of step {step} is masked, so it has no loss.")
+
+    def _skip(self, step: int, bad: Sequence[str]) -> None:
+        record = self._record
+        record.skipped += 1
+        record.skipped_in_a_row += 1
+        fault = " and in ".join(bad[:2]) + (f", among {len(bad)} tensors" if len(bad) > 2 else "")
+        if not self._first_fault:
+            self._first_fault = f"step {step}, in {fault}"
+            warn(f"Skipped the update of step {step}: non-finite values in {fault}.")
+        if record.skipped_in_a_row >= self._options.max_skipped:
+            raise Diverged(
+                f"Training diverged: at step {step}, {record.skipped_in_a_row} updates in a row "
+                f"had non-finite values. They began at {self._first_fault}.\n"
+                "None reached the weights. Lower the learning rate, set Trainer.clip_norm, or "
+                "check that the data is finite and its labels are within the model's range."
+            )

@@ -1,0 +1,244 @@
+"""Everything that a user decides about a run."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import PurePath
+from typing import Annotated, Any, Literal, Protocol, Self, runtime_checkable
+
+import gin
+from annotated_types import Lt
+
+from ginrail import hub
+from ginrail.core import Layer
+from ginrail.data.interface import Data
+from ginrail.direction import Goal
+from ginrail.errors import UsageError
+from ginrail.huggingface.importing import PretrainedLM, decoder_for, fetch_config
+from ginrail.layers.attention.kernels.choice import Kernel
+from ginrail.layers.lora import LoRA
+from ginrail.optim import Adam
+from ginrail.optim.schedules import Schedule
+from ginrail.ranges import (
+    Count,
+    Location,
+    MayChange,
+    Natural,
+    Positive,
+    Rate,
+    RunPath,
+    check_fields,
+)
+from ginrail.runs.folder import BaseModel, RunFolder
+from ginrail.runs.stored import Checkpoint, run_and_step
+from ginrail.training.metrics import Metric, cross_entropy
+
+
+@runtime_checkable
+class Transformation(Protocol):
+    """An Optax optimizer."""
+
+    init: Callable[..., Any]
+    update: Callable[..., Any]
+
+
+@runtime_checkable
+class Tracker(Protocol):
+    """Where rows of metrics go.
+
+    It may also have `start(folder, step)`, `write_sample(step, name, sample)` and `close()`.
+    """
+
+    def write(self, row: Mapping[str, Any]) -> None:
+        """Takes a flat row with 'step' and 'split'."""
+
+
+@dataclass(eq=False)
+class Options:
+    """The Trainer's arguments.
+
+    Args:
+        model: a layer or a plain function, from a batch's inputs to its output.
+        data: a data set, such as `Text` or `Images`.
+        output_dir: the run folder. `--output_dir` wins.
+        optimizer: a function that returns an Optax transformation, or a finished one, which no
+            schedule can reach into.
+        schedule: a function `(history, step) -> {name: value}`, or a list of them. Each entry sets
+            the optimizer's argument of that name, and the model state whose path ends in it.
+        nontrainable_param_map: maps a state variable, matched by the end of its path, to a
+            schedule's entry of another name.
+        loss: `(output, target, mask) -> (weighted sum, weight)`.
+        clip_norm: the most that the gradient's global norm may be.
+        batch_size: over all devices. It must divide by devices x `microbatches` /
+            `sequence_parallel`.
+        seed: of the weights, the data's order and all noise.
+        precision: `'float32'` or `'bfloat16'`, for matrix products. Weights stay float32.
+        init_from: weights to start from: a run folder, one of its `checkpoints/STEP`, an export or
+            `hf:NAME`.
+        init_checkpoint: which of that run's: `'latest'`, `'best'` or a step.
+        init_skip: patterns of variables to reinitialise; and `'tokenizer'`, to learn a new
+            vocabulary.
+        frozen: patterns of parameters that get no gradient and no optimizer state.
+        ema_decay: keeps a moving average of the weights, which evaluation, sampling, export and
+            `init_from` use.
+        steps: the number of updates. The last always logs, evaluates and saves.
+        microbatches: parts of a batch whose gradients are accumulated in turn, to save memory.
+        sharded: whether weights and optimizer state are sharded over the devices.
+        loss_chunk_size: how many tokens' logits a device holds at once.
+        max_skipped: non-finite updates are skipped, and so many in a row exit 3. So many batches in
+            a row with no target exit 2.
+        metrics: functions like `loss`, by name, to compute in evaluation.
+        trackers: where rows go besides `metrics.jsonl` and TensorBoard.
+        log_every, eval_every, checkpoint_every: in steps.
+        eval_examples: a limit for the evaluations during training. By default they take all.
+        checkpoint_seconds: also saves when the last save is this old.
+        checkpoint_timeout: seconds after which a save counts as failed.
+        keep_checkpoints: how many of the latest to keep, besides the best.
+        best_metric: the held-out metric that makes a checkpoint the best.
+        higher_is_better: its direction. By default True if its name has `accuracy`, `bleu` or
+            `exact_match` in it.
+        sequence_parallel: over how many devices each sequence is spread.
+        replicas: with `sharded`, the number of groups of devices that each hold all the weights.
+        attention_kernel: `'auto'`, `'xla'`, `'splash'` or `'cudnn'`.
+        lora: a `LoRA`, to train low-rank adapters in place of the weights.
+        frozen_precision: `'bfloat16'` halves the memory of frozen matrices.
+        matmul_precision: `'highest'` multiplies float32 in full. Otherwise TPUs round its factors
+            to bfloat16, and recent GPUs to TF32.
+        deterministic: makes XLA repeat itself bit for bit on GPUs.
+        eval_sets: more data sets to evaluate on, by name. Their metrics are `NAME/loss` and so on.
+        callbacks: instances of `Callback`, which run in this order.
+        train_metrics: whether training rows have `metrics` too.
+        log_norms: whether they have the norms of gradients, weights and updates, by layer.
+        keep_every: checkpoints at multiples of this step are kept for good.
+        branch_from: `RUN/checkpoints/STEP`, whose weights, optimizer state, history and place in
+            the data a new run starts with.
+    """
+
+    model: Layer
+    data: Data
+    output_dir: Location[str | PurePath] = "runs/default"
+
+    # What is learnt.
+    optimizer: Callable[..., Any] | Transformation = Adam
+    schedule: Schedule | Sequence[Schedule] | None = None
+    nontrainable_param_map: Mapping[str, str] | None = None
+    loss: Metric = cross_entropy
+    clip_norm: Positive | None = None
+    batch_size: Count = 32
+    seed: Annotated[Natural, Lt(2**32)] = 0
+    precision: Literal["float32", "bfloat16"] = "float32"
+    init_from: RunPath | None = None
+    init_checkpoint: Checkpoint = "latest"
+    init_skip: str | Sequence[str] = ()
+    frozen: str | Sequence[str] = ()
+    ema_decay: Rate | None = None
+
+    # How it is computed.
+    steps: MayChange[Count] = 1000
+    microbatches: MayChange[Count] = 1
+    sharded: MayChange[bool] = False
+    loss_chunk_size: MayChange[Count] = 4096
+    max_skipped: MayChange[Count] = 10
+
+    # What is reported and kept.
+    metrics: MayChange[Mapping[str, Metric]] = field(default_factory=dict)
+    trackers: Sequence[Tracker] = field(default=(), repr=False)
+    log_every: MayChange[Count] = 10
+    eval_every: MayChange[Count] = 500
+    eval_examples: MayChange[Count | None] = None
+    checkpoint_every: MayChange[Count] = 500
+    checkpoint_seconds: MayChange[Positive | None] = None
+    checkpoint_timeout: MayChange[Positive] = 600
+    keep_checkpoints: MayChange[Count] = 3
+    best_metric: MayChange[str] = "loss"
+    higher_is_better: MayChange[bool | None] = None
+
+    # The mesh, and kernels.
+    sequence_parallel: MayChange[Count] = 1
+    replicas: MayChange[Count] = 1
+    attention_kernel: MayChange[Kernel] = "auto"
+
+    # Fine-tuning.
+    lora: LoRA | None = None
+    frozen_precision: Literal["float32", "bfloat16"] = "float32"
+
+    # Numerics on accelerators.
+    matmul_precision: Literal["default", "highest"] = "default"
+    deterministic: MayChange[bool] = False
+
+    # Studying a run.
+    eval_sets: Mapping[str, Data] = field(default_factory=dict, repr=False)
+    callbacks: Sequence[Any] = field(default=(), repr=False)
+    train_metrics: MayChange[bool] = False
+    log_norms: MayChange[bool] = False
+    keep_every: MayChange[Count | None] = None
+    branch_from: RunPath | None = None
+
+    def __new__(cls, *positional: Any, **named: Any) -> Self:
+        """Here the caller's own arguments can still be told from those that gin adds."""
+        self = super().__new__(cls)
+        vars(self)["_passed"] = {*[f.name for f in fields(cls)][: len(positional)], *named}
+        return self
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        self.model, self.data = _built(self.model), _built(self.data)
+        self.lora, self.base_model = _built(self.lora), self._base_model()
+        if isinstance(self.model, PretrainedLM) and self.base_model:
+            self.init_from = self.init_from or self.model.name
+            self.model = decoder_for(self.model, self.base_model)
+        self.optimizer = _configured(self.optimizer)
+        schedules = self.schedule if isinstance(self.schedule, Sequence) else [self.schedule]
+        self.schedule = [_built(schedule) for schedule in schedules if schedule is not None]
+        self.trackers = [_built(tracker) for tracker in self.trackers]
+        if not all(isinstance(tracker, Tracker) for tracker in self.trackers):
+            raise UsageError("Trainer.trackers must each have a method write(row). Add it.")
+        if not isinstance(self.data, Data):
+            raise UsageError(
+                f"Trainer.data is a {type(self.data).__name__}. Describe the data with Text, "
+                "Images, Arrays or, for tf.data, Pipeline."
+            )
+        self.callbacks = [_built(callback) for callback in self.callbacks]
+        self.eval_sets = {name: _built(data) for name, data in self.eval_sets.items()}
+        for name, data in self.eval_sets.items():
+            if not isinstance(data, Data) or not name or "/" in name:
+                raise UsageError(
+                    f"Trainer.eval_sets has '{name}': {type(data).__name__}. Give each a name "
+                    "without a slash, and a data set, as in {'wiki': @wiki/Text()}."
+                )
+        if self.replicas > 1 and not self.sharded:
+            raise UsageError(
+                "Trainer.replicas is the number of groups of devices that each shard the weights. "
+                "Set Trainer.sharded = True, or leave it at 1."
+            )
+        if taken := {"loss", "step", "split", "subset"} & set(self.metrics):
+            raise UsageError(f"Trainer.metrics can't have the name '{min(taken)}'. Rename it.")
+
+    def _base_model(self) -> BaseModel | None:
+        """A run that has begun has its own note of it, and so needs no network."""
+        name = self.model.name if isinstance(self.model, PretrainedLM) else self.init_from
+        if not isinstance(self.model, PretrainedLM) and not str(name).startswith(hub.PREFIX):
+            return None
+        name, noted = hub.absolute(str(name)), RunFolder(self.output_dir).base_model()
+        if not noted and self.branch_from:
+            noted = run_and_step(self.branch_from)[0].base_model()
+        return noted if noted and noted.requested == name else fetch_config(name)
+
+
+def goal_of(options: Options) -> Goal:
+    return Goal.of(options.best_metric, options.higher_is_better)
+
+
+def _built(value: Any) -> Any:
+    """Lets a config say @X for @X()."""
+    return _configured(value)() if inspect.isclass(value) else value
+
+
+def _configured(function: Any) -> Any:
+    """A registered function or class, with its gin bindings even if no config referred to it."""
+    if hasattr(function, "__wrapped__") or type(function) not in (type, type(_built)):
+        return function  # It is gin's version already, perhaps with a scope.
+    try:
+        return gin.get_configurable(function)
+    except ValueError:
+        return function

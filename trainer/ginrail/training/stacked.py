@@ -1,0 +1,183 @@
+"""The state as the step holds it: equal layers' arrays lie stacked, as their scan reads them.
+
+So the step copies nothing, and compiles one update for all of them. Everywhere else, and in
+checkpoints, each layer has its own arrays.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ginrail.core import Variables
+from ginrail.core.frame import Arrays
+from ginrail.core.shards import OfStack
+from ginrail.core.transforms.stacking import alike
+from ginrail.parallel.layouts import Layout
+from ginrail.runs.state import TrainState
+
+# The paths of equal layers.
+Group = tuple[str, ...]
+
+
+class Part(NamedTuple):
+    """Some parameters, with all that is kept for each of them in dicts by its path."""
+
+    params: Arrays
+    optimizer: Any
+    average: Arrays | None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class StackedState:
+    """A stack's arrays have the paths of its group's first layer, and an axis over the layers."""
+
+    rest: TrainState
+    stacks: tuple[Part, ...] = ()
+    groups: tuple[Group, ...] = field(default=(), metadata={"static": True})
+
+    @classmethod
+    def of(cls, state: TrainState, groups: Sequence[Group]) -> "StackedState":
+        if not groups:
+            return cls(state)
+        whole, prefixes = _part_of(state), tuple(f"{path}/" for g in groups for path in g)
+
+        def stack(group: Group, node: Any) -> Any:
+            if not isinstance(node, dict):
+                return _stack(*[node] * len(group))  # such as a count of steps
+            own = [path for path in node if path.startswith(f"{group[0]}/")]
+            return {path: jax.tree.map(_stack, *map(node.get, alike(path, group))) for path in own}
+
+        def others(node: Any) -> Any:
+            return (
+                {k: x for k, x in node.items() if not k.startswith(prefixes)}
+                if isinstance(node, dict)
+                else node
+            )
+
+        stacks = tuple(_map_dicts(functools.partial(stack, group), whole) for group in groups)
+        return cls(_with_part(state, _map_dicts(others, whole)), stacks, tuple(groups))
+
+    def without(self, paths: Collection[str]) -> "StackedState":
+        """Without some parameters."""
+        kept = ({k: x for k, x in part.params.items() if k not in paths} for part in self.parts)
+        return self.with_parts(
+            [part._replace(params=own) for part, own in zip(self.parts, kept, strict=True)]
+        )
+
+    def unstacked(self) -> TrainState:
+        def merge(rest: Any, *nodes: Any) -> Any:
+            if not isinstance(rest, dict):
+                return rest
+            return rest | {
+                own: jax.tree.map(functools.partial(_layer, index=index), value)
+                for group, node in zip(self.groups, nodes, strict=True)
+                for path, value in node.items()
+                for index, own in enumerate(alike(path, group))
+            }
+
+        return _with_part(self.rest, _map_dicts(merge, *self.parts)) if self.groups else self.rest
+
+    def averaged(self) -> Variables:
+        """What is evaluated, without unstacking the optimizer's state."""
+        parts = [Part(part.params | (part.average or {}), None, None) for part in self.parts]
+        return self.with_parts(parts).unstacked().variables
+
+    @property
+    def parts(self) -> list[Part]:
+        return [_part_of(self.rest), *self.stacks]
+
+    def with_parts(self, parts: Sequence[Part]) -> "StackedState":
+        return replace(self, rest=_with_part(self.rest, parts[0]), stacks=tuple(parts[1:]))
+
+    def map_parts(self, function: Callable[..., Part], *arrays: Arrays) -> "StackedState":
+        """`function(part, *its arrays)` sees one layer at a time, as if none were stacked."""
+
+        def apply(function: Callable[..., Part], part: Part) -> Part:
+            return function(
+                part, *({k: x for k, x in some.items() if k in part.params} for some in arrays)
+            )
+
+        rest, *stacks = self.parts
+        return self.with_parts(
+            [apply(function, rest), *(apply(jax.vmap(function), part) for part in stacks)]
+        )
+
+    def with_model_state(self, state: Arrays) -> "StackedState":
+        return replace(self, rest=self.rest.with_model_state(state))
+
+    @property
+    def variables(self) -> Variables:
+        """With the parameters as they lie."""
+        params = {path: x for part in self.parts for path, x in part.params.items()}
+        return replace(self.rest.variables, params=params)
+
+    @property
+    def layer_paths(self) -> dict[str, tuple[str, ...]]:
+        """For each stacked parameter, those that it stands for."""
+        pairs = zip(self.groups, self.stacks, strict=True)
+        return {path: alike(path, group) for group, part in pairs for path in part.params}
+
+    def shardings(self, layout: Layout) -> "StackedState":
+        stacks = jax.tree.map(lambda x: layout.sharding(x.shape, stacked=True), self.stacks)
+        return replace(self, rest=self.rest.shardings(layout), stacks=stacks)
+
+
+def by_layer(params: Arrays, layer_paths: dict[str, tuple[str, ...]]) -> Arrays:
+    """Parameters as they lie, under the paths that a model asks for."""
+    return params | {
+        own: OfStack(params[path], paths, index)
+        for path, paths in layer_paths.items()
+        for index, own in enumerate(paths)
+    }
+
+
+def take_stacks(params: Arrays, layer_paths: dict[str, tuple[str, ...]]) -> Arrays:
+    """Moves those out of `params` that it has for every layer, one stack at a time."""
+    whole = {path: paths for path, paths in layer_paths.items() if set(paths) <= set(params)}
+    return {
+        path: _stack(*map(params.pop, paths)).block_until_ready() for path, paths in whole.items()
+    }
+
+
+def stackable(groups: Sequence[Group], params: Arrays, frozen: Collection[str]) -> list[Group]:
+    """The outermost groups of several layers whose parameters are frozen alike."""
+    found: list[Group] = []
+    for group in sorted(
+        set(groups), key=lambda group: (len(group[0]), group) if group else (0, ())
+    ):
+        own = [path for path in params if group and path.startswith(f"{group[0]}/")]
+        is_inner = any(f"{a}/".startswith(f"{b}/") for a in group for other in found for b in other)
+        is_uniform = all(len({p in frozen for p in alike(path, group)}) == 1 for path in own)
+        if len(group) > 1 and own and is_uniform and not is_inner:
+            found.append(group)
+    return found
+
+
+def _map_dicts(function: Callable[..., Any], *parts: Part) -> Part:
+    return jax.tree.map(function, *parts, is_leaf=lambda node: isinstance(node, dict))
+
+
+def _part_of(state: TrainState) -> Part:
+    return Part(state.variables.params, state.optimizer, state.average)
+
+
+def _with_part(state: TrainState, part: Part) -> TrainState:
+    return TrainState(replace(state.variables, params=part.params), part.optimizer, part.average)
+
+
+# Each is compiled once for a shape, however many layers there are.
+
+
+@jax.jit
+def _stack(*arrays: jax.Array) -> jax.Array:
+    return jnp.stack(arrays)
+
+
+@jax.jit
+def _layer(stacked: jax.Array, index: int) -> jax.Array:
+    return jax.lax.dynamic_index_in_dim(stacked, index, keepdims=False)

@@ -1,0 +1,1 @@
+"""Before the first step: checking the model and the data, and finding the state to start from."""

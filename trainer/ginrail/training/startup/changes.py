@@ -1,0 +1,51 @@
+"""What may change between a checkpoint and the run that resumes from it."""
+
+import math
+
+from ginrail.data.loading.sources import Splits
+from ginrail.errors import UsageError
+from ginrail.ranges import Trait
+from ginrail.runs.record import Record, changes_between, digests
+from ginrail.training.nontrainable import Entries
+from ginrail.training.settings import Settings
+
+
+def review(stored: Record, settings: Settings, splits: Splits, accept: bool) -> list[str]:
+    """Returns a line for each change, or refuses those that would change what is learnt."""
+    old, new = stored.settings, settings.values
+    changes = changes_between(old, new, "default")
+    changes.pop("Trainer.output_dir", None)
+    both = settings.defaults | old, settings.defaults | new
+    lines = list(changes.values())
+    refused = [
+        line
+        for name, line in changes.items()
+        if not settings.has(name, Trait.MAY_CHANGE) and not _follows_steps(name, *both)
+    ]
+    if stored.fingerprint != splits.fingerprint:
+        lines.append(f"the data's fingerprint: {stored.fingerprint} -> {splits.fingerprint}")
+        refused.append(lines[-1])
+    for name, digest in (stored.artifacts or {}).items():
+        if digests(splits.kept).get(name) != digest:
+            lines.append(f"tokenizer/{name} isn't the one that it was trained with")
+            refused.append(lines[-1])
+    if refused and not accept:
+        raise UsageError(
+            f"This run was trained to step {stored.step} with another config or other data:\n"
+            + "".join(f"  {line}\n" for line in refused)
+            + "Pass --accept_changes to continue from there anyway, or use another --output_dir."
+        )
+    return lines
+
+
+def jumps(before: Entries, after: Entries) -> list[str]:
+    return [
+        f"{name} jumps from {before[name]:.4g} to {value:.4g}"
+        for name, value in after.items()
+        if name in before and not math.isclose(before[name], value, rel_tol=0.05)
+    ]
+
+
+def _follows_steps(name: str, *both: dict[str, str]) -> bool:
+    """Such as a cosine cycle that is as long as the run."""
+    return "steps" in name and all(table.get(name) == table.get("Trainer.steps") for table in both)

@@ -1,0 +1,182 @@
+"""`Trainer.init_from`: starting with the weights of another run."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from ginrail import hub
+from ginrail.core import Variables
+from ginrail.core.frame import Arrays
+from ginrail.data.datasets import labels
+from ginrail.data.interface import spec_of
+from ginrail.data.tokenizers import Artifacts, PretrainedTokenizer
+from ginrail.errors import UsageError
+from ginrail.huggingface.importing import (
+    as_stored_run,
+    differences,
+    fetch_config,
+    read_variables,
+    tokenizer_files,
+)
+from ginrail.layers import lora
+from ginrail.parallel.layouts import Layout
+from ginrail.parallel.messages import warn
+from ginrail.patterns import as_list, covers, matching
+from ginrail.runs.folder import BaseModel, RunFolder
+from ginrail.runs.stored import Checkpoint, StoredRun, run_and_step
+from ginrail.training.options import Options, goal_of
+from ginrail.training.settings import settings_of
+from ginrail.training.startup import class_names
+from ginrail.training.startup.dependencies import check_dependencies
+
+# In Trainer.init_skip, it stands for the vocabulary.
+TOKENIZER = "tokenizer"
+
+
+def open_run(options: Options, layout: Layout, checkpoint: Checkpoint) -> StoredRun:
+    """The run, the export or the pretrained model that `output_dir` names."""
+    if not str(options.output_dir).startswith(hub.PREFIX):
+        run = StoredRun.open(RunFolder(options.output_dir), layout, checkpoint, goal_of(options))
+        check_dependencies(options, run)
+        return run
+    if checkpoint != "latest":
+        raise UsageError(f"{options.output_dir} has no checkpoints. Choose none, or NAME@REVISION.")
+    return as_stored_run(_base_model(options, str(options.output_dir)), layout)
+
+
+class Pretrained:
+    """The run, the export or the pretrained model that Trainer.init_from names."""
+
+    def __init__(self, options: Options, layout: Layout) -> None:
+        self._options, self._layout, self._skip = options, layout, as_list(options.init_skip)
+        name = str(options.init_from)
+        self._source: BaseModel | StoredRun
+        if name.startswith(hub.PREFIX):
+            self._source = _base_model(options, name)
+            self._origin = self._source.name
+            return
+        folder, step = run_and_step(name)
+        if not folder.has_weights():
+            raise UsageError(
+                f"Trainer.init_from is {name}, which has no weights. "
+                "Name a run, an export or hf:NAME."
+            )
+        self._source = StoredRun.open(folder, layout, step or options.init_checkpoint)
+        self._origin = f"{folder.path} at step {self._source.record.step}"
+
+    def vocabulary(self) -> Artifacts:
+        """The weights mean nothing with other numbers for tokens or classes, so the new run
+        takes these."""
+        kept, source = self._tokenizer_files(), self._source
+        if not isinstance(source, StoredRun) or not (names := labels.names_in(source.artifacts)):
+            return kept
+        stored = source.variables().params
+
+        def is_loaded(path: str) -> bool:
+            return path in stored and not any(covers(pattern, path) for pattern in self._skip)
+
+        return {**kept, **class_names.inherited(self._options, names, kept, is_loaded)}
+
+    def _tokenizer_files(self) -> Artifacts:
+        tokenizer = spec_of(self._options.data).tokenizer
+        if tokenizer is None or TOKENIZER in self._skip:
+            return {}
+        if isinstance(self._source, BaseModel):
+            if not isinstance(tokenizer, PretrainedTokenizer):
+                raise _other_tokenizer(
+                    f"@PretrainedTokenizer() of {self._source.requested}", tokenizer
+                )
+            is_its_own = hub.absolute(tokenizer.path) == self._source.requested
+            return tokenizer_files(self._source) if is_its_own else {}
+        name, kept = type(tokenizer).__name__, self._source.artifacts
+        ours, theirs = (
+            {key: value for key, value in settings.items() if key.startswith(f"{name}.")}
+            for settings in (settings_of(self._options).values, self._source.record.settings)
+        )
+        files = set(kept) - {labels.FILE_NAME}
+        if ours != theirs or files != {tokenizer.file_name} - {""}:
+            other = ", ".join(f"{k} = {v}" for k, v in theirs.items()) or min(
+                files, default="bytes"
+            )
+            raise _other_tokenizer(other, tokenizer)
+        return {file: kept[file] for file in files}
+
+    def load(self, wanted: Variables) -> tuple[Variables, str]:
+        """Those of the `wanted` variables that it has, by name; and a summary of them."""
+        ours, theirs = _learnt(wanted), _learnt(self._variables(wanted))
+        patterns = [pattern for pattern in self._skip if pattern != TOKENIZER]
+        loaded = (ours.keys() & theirs.keys()) - matching(
+            "Trainer.init_skip", patterns, ours | theirs
+        )
+        if wrong := sorted(path for path in loaded if ours[path].shape != theirs[path].shape):
+            path, layers = wrong[0], sorted({path.rpartition("/")[0] or path for path in wrong})
+            raise UsageError(
+                f"Trainer.init_from has '{path}' as {list(theirs[path].shape)}, but this model "
+                f"needs {list(ours[path].shape)} ({len(wrong)} differ). Use the same sizes, or "
+                f"reinitialise those with Trainer.init_skip = {[*self._skip, *layers[:4]]}."
+            )
+        if not loaded:
+            raise UsageError(
+                "Trainer.init_from has no variable to load into this model. Use the same model."
+            )
+        params, state = (
+            {path: theirs[path].astype(x.dtype) for path, x in arrays.items() if path in loaded}
+            for arrays in (wanted.params, wanted.state)
+        )
+        summary = (
+            f"Starting from the weights of {self._origin}, "
+            "with a fresh optimizer, at step 0.\n"
+            f"  loaded   {_listed(loaded, ours)}\n"
+            f"  skipped  {_listed(theirs.keys() - loaded, theirs)}\n"
+            f"  new      {_listed(ours.keys() - loaded, ours)}"
+        )
+        return Variables(params, state), summary
+
+    def _variables(self, wanted: Variables) -> Variables:
+        if isinstance(self._source, StoredRun):
+            return lora.merged(self._source.variables())
+        if found := differences(self._options.model, self._source):
+            warn(
+                f"{self._source.requested} was trained as another model: {'; '.join(found[:4])}. "
+                "Trainer.model = @PretrainedLM() gives its own."
+            )
+        dtypes = {path: x.dtype for path, x in wanted.params.items()}
+        return read_variables(self._source, self._layout, lambda path: dtypes.get(path, np.float32))
+
+
+def _base_model(options: Options, name: str) -> BaseModel:
+    base, name = options.base_model, hub.absolute(name)
+    return base if base and base.requested == name else fetch_config(name)
+
+
+def _other_tokenizer(theirs: str, ours: Any) -> UsageError:
+    return UsageError(
+        f"Trainer.init_from was trained with another tokenizer ({theirs}) than {ours}. "
+        f"Use the same, or list '{TOKENIZER}' and the layers that read or score tokens in "
+        "Trainer.init_skip."
+    )
+
+
+def _learnt(variables: Variables) -> Arrays:
+    """Without controls, such as dropout rates, which the new config sets."""
+    state = {path: x for path, x in variables.state.items() if path not in variables.constants}
+    return variables.params | state
+
+
+def _listed(paths: Collection[str], among: Collection[str]) -> str:
+    """Each by the shortest start of its path that covers nothing else."""
+
+    others = [other for other in among if other not in paths]
+
+    def start(path: str) -> str:
+        parts = path.split("/")
+        starts = ("/".join(parts[:end]) for end in range(1, len(parts) + 1))
+        return next((s for s in starts if not any(o.startswith(f"{s}/") for o in others)), path)
+
+    names = sorted(set(map(start, paths)))
+    if len(names) > 8:
+        names = sorted({re.sub(r"/\d+/", "/*/", name) for name in names})
+    more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+    return f"{len(paths)} arrays: {', '.join(names[:4])}{more}" if paths else "nothing"

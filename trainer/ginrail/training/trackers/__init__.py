@@ -1,0 +1,1 @@
+"""Where rows of metrics and samples go."""

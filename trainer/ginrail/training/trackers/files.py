@@ -1,0 +1,138 @@
+"""The logs in a run's folder: metrics.jsonl, TensorBoard's events, and samples."""
+
+import io
+import os
+import re
+import time
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ginrail.data.formats.pictures import as_picture
+from ginrail.parallel.messages import warn
+from ginrail.paths import as_path, write_whole
+from ginrail.runs.folder import LOG, RunFolder
+from ginrail.runs.metrics_log import as_json, rows_in
+from ginrail.runs.record import Record
+
+
+class JsonLines:
+    """It drops the rows that came after the checkpoint, which the resumed run logs again.
+
+    Rows that can't be written wait for the next try, and a log that is deleted comes back.
+    """
+
+    def __init__(self, folder: RunFolder, start: Record) -> None:
+        self._folder, self._path = folder, folder.logs / LOG
+        self._step, self._is_evaluated = start.step, start.is_evaluated
+        self._file: int | None = None
+        self._size, self._waiting = 0, b""
+
+    def start(self, folder: str, step: int) -> None:
+        self._flush()
+
+    def write(self, row: Mapping[str, Any]) -> None:
+        self._waiting += as_json(row).encode() + b"\n"
+        self._flush()
+
+    def sync(self) -> None:
+        self._flush()
+        self._folder.make_durable(self._path)
+
+    def close(self) -> None:
+        if self._file is not None:
+            os.close(self._file)
+
+    def _flush(self) -> None:
+        if self._file is None:
+            self._file = self._opened_with(self._earlier_rows())
+        elif not self._path.exists():
+            deleted = self._file
+            self._file = self._opened_with(os.pread(deleted, self._size, 0))
+            os.close(deleted)
+        while self._waiting:
+            count = os.pwrite(self._file, self._waiting, self._size)
+            self._size, self._waiting = self._size + count, self._waiting[count:]
+
+    def _opened_with(self, content: bytes) -> int:
+        write_whole(as_path(self._path), content)
+        self._size = len(content)
+        return os.open(self._path, os.O_RDWR)
+
+    def _earlier_rows(self) -> bytes:
+        stored = self._folder.path / LOG
+        rows = rows_in(stored.read_bytes()) if stored.exists() else []
+        if rows and self._step == 0:
+            copy = self._folder.keep_earlier(LOG)
+            warn(f"This folder has no checkpoint, so its run starts again. Its log is now {copy}.")
+        return "".join(f"{as_json(row)}\n" for row in rows if self._is_earlier(row)).encode()
+
+    def _is_earlier(self, row: Mapping[str, Any]) -> bool:
+        is_pending = row["split"] == "eval" and not self._is_evaluated
+        return row["step"] < self._step or (row["step"] == self._step and not is_pending)
+
+
+class TensorBoard:
+    """Scalars named split/metric, and samples. It writes at once: SummaryWriter's queue loses
+    events to a kill, and hangs on a full disk."""
+
+    def __init__(self, folder: RunFolder, start: Record) -> None:
+        self._folder, self._suffix = folder, f".{uuid.uuid4().hex[:8]}"
+        self._directory = Path(folder.logs, "tensorboard")
+
+    def start(self, folder: str, step: int) -> None:
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+        self._directory.mkdir(exist_ok=True)
+        self._event = Event
+        self._writer = EventsWriter(str(self._directory / "events"), self._suffix)
+        self._add(0, file_version="brain.Event:2")
+        # This tells TensorBoard to forget what earlier files have from this step on.
+        self._add(step + 1, session_log=SessionLog(status=SessionLog.START))
+
+    def write(self, row: Mapping[str, Any]) -> None:
+        values = [
+            {"tag": f"{row['split']}/{name}", "simple_value": value}
+            for name, value in row.items()
+            if name not in ("step", "split")
+        ]
+        self._add(row["step"], summary={"value": values})
+
+    def write_sample(self, step: int, name: str, sample: str | np.ndarray) -> None:
+        from tensorboardX import summary
+
+        if isinstance(sample, str):  # TensorBoard reads Markdown, in which this is verbatim.
+            self._add(step, summary=summary.text(name, re.sub(r"(?m)^", "    ", sample)))
+        else:
+            self._add(step, summary=summary.image(name, sample, dataformats="HWC"))
+
+    def sync(self) -> None:
+        for file in self._directory.glob(f"*{self._suffix}"):
+            self._folder.make_durable(file)
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _add(self, step: int, **contents: Any) -> None:
+        self._writer.write_event(self._event(wall_time=time.time(), step=step, **contents))
+        self._writer.flush()
+
+
+class SampleFiles:
+    """samples/<step>-<name>.txt or .png."""
+
+    def __init__(self, folder: RunFolder, start: Record) -> None:
+        self._directory = folder.path / "samples"
+
+    def write_sample(self, step: int, name: str, sample: str | np.ndarray) -> None:
+        stem = f"{step}-" + re.sub(r"[^\w-]", "_", name)
+        self._directory.mkdir(exist_ok=True)
+        if isinstance(sample, str):
+            write_whole(self._directory / f"{stem}.txt", sample.encode(errors="replace"))
+            return
+        as_picture(sample).save(content := io.BytesIO(), "PNG")
+        write_whole(self._directory / f"{stem}.png", content.getvalue())
