@@ -20,6 +20,7 @@ from ginrail.data import HostShard
 from ginrail.data.lazy_tensorflow import tensorflow_datasets
 from ginrail.data.loading.batches import Position, training_batches
 from ginrail.decoding import Sampler
+from ginrail.errors import UsageError
 from ginrail.inference import load
 from ginrail.reports.writing import write_report
 from ginrail.training import Trainer
@@ -27,13 +28,23 @@ from ginrail.training.settings import settings_of
 from support import forms, interface
 
 STORED = Path(__file__).with_name("stored")
+RELEASES = sorted(path.name for path in STORED.iterdir())
+# A run knows the weights that it started from by their full path, which a test's copy changes.
+MOVED = {
+    ("2", "branch"): {"Trainer.branch_from"},
+    ("2", "lora"): {"Trainer.init_from", "PretrainedTokenizer.path"},
+    ("2", "pretrained"): {"Trainer.init_from", "PretrainedTokenizer.path"},
+}
 
 
 def test_all_that_was_released_is_still_offered():
     offered = interface.offered()
     # The one corrected default: False made the lowest accuracy the best. Passing it still works.
-    released = interface.RELEASED.read_text().replace("_is_better=False", "_is_better=None")
-    lost = [x for x in released.splitlines() if not interface.is_kept(x, offered)]
+    released = [
+        line.replace("_is_better=False", "_is_better=None")
+        for line in interface.lines_of(*interface.RELEASED)
+    ]
+    lost = [x for x in released if not interface.is_kept(x, offered)]
     assert not lost, "A program may depend on these. New arguments go last, with a default."
 
 
@@ -73,7 +84,7 @@ def test_the_version_is_shown():
     assert shown == f"ginrail {importlib.metadata.version('ginrail')}\n"
 
 
-@pytest.fixture(params=[path.name for path in STORED.iterdir()])
+@pytest.fixture(params=RELEASES)
 def expected(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED / request.param, tmp_path / "copy"))
     return json.loads(Path("expected.json").read_text())
@@ -105,22 +116,23 @@ def test_a_stored_sweep_is_reported_and_extended(expected):
     assert len(json.loads(Path("sweep/trials/000/run.json").read_text())["starts"]) == 1
 
 
-def pinned(name):
-    return json.loads((STORED / "1" / name).read_text())
+def pinned(release, name):
+    return json.loads((STORED / release / name).read_text())
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("release", "name"),
     [
-        pytest.param(name, marks=[] if name in ("images", "own") else pytest.mark.slow)
-        for name in pinned("unfinished/expected.json")
+        pytest.param(release, name, marks=[] if name in ("images", "own") else pytest.mark.slow)
+        for release in RELEASES
+        for name in pinned(release, "unfinished/expected.json")
     ],
 )
 def test_an_unfinished_run_opens_and_resumes_with_its_old_command(
-    tmp_path, monkeypatch, devices, name
+    tmp_path, monkeypatch, devices, release, name
 ):
-    old, run = pinned("unfinished/expected.json")[name], Path("runs", name)
-    monkeypatch.chdir(shutil.copytree(STORED / "1/unfinished", tmp_path / "copy"))
+    old, run = pinned(release, "unfinished/expected.json")[name], Path("runs", name)
+    monkeypatch.chdir(shutil.copytree(STORED / release / "unfinished", tmp_path / "copy"))
     monkeypatch.setattr(sys, "path", list(sys.path))
     devices(old["devices"])
     model = load(run)
@@ -132,11 +144,28 @@ def test_an_unfinished_run_opens_and_resumes_with_its_old_command(
     }
     assert (model.kind, use[model.kind]()) == (old["kind"], old["output"])
     load_config(f"{name}.gin")
-    Trainer(output_dir=run).train()
+    moved = MOVED.get((release, name), set())
+    if moved:
+        with pytest.raises(UsageError) as refusal:
+            Trainer(output_dir=run).train()
+        listed = str(refusal.value).splitlines()[1:-1]
+        assert {line.split(":")[0].strip() for line in listed} == moved
+    Trainer(output_dir=run).train(accept_changes=bool(moved))
     assert json.loads((run / "run.json").read_text())["starts"][-1]["step"] == 3
     np.testing.assert_allclose(losses(run), old["losses"], atol=1e-4)
     np.testing.assert_allclose(losses(run, "eval"), old["eval_losses"], atol=1e-4)
     assert name != "own" or (run / "steps.txt").read_text().endswith("6 train\n6 eval\n")
+    for split, figures in zip(("train", "eval"), old.get("last_rows", []), strict=False):
+        last = rows(run, split)[-1]
+        assert {key: last[key] for key in figures} == pytest.approx(figures, abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("export", ["exports/ginrail", "hf:exports/hf"])
+def test_a_stored_export_of_a_chat_model_continues_as_its_run_did(monkeypatch, export):
+    monkeypatch.chdir(STORED / "2/unfinished")
+    old = pinned("2", "unfinished/expected.json")["lora"]
+    assert load(export).generate("one", 5, Sampler(0)) == old["output"]
 
 
 @pytest.mark.parametrize(
@@ -155,13 +184,14 @@ def test_each_form_of_file_keeps_its_fingerprint_and_its_batches(tmp_path, group
         if is_plain
         else forms.of_tensorflow(tmp_path, tensorflow_datasets())
     )
-    assert {name: digests(data) for name, data in found.items()} == pinned("fingerprints.json")[
-        group
-    ]
+    old = pinned("1", "fingerprints.json")[group]
+    assert {name: digests(data) for name, data in found.items()} == old
 
 
-@pytest.mark.parametrize("name", pinned("settings.json"))
-def test_a_shipped_config_keeps_its_settings(monkeypatch, name):
+@pytest.mark.parametrize(
+    ("release", "name"), [(x, name) for x in RELEASES for name in pinned(x, "settings.json")]
+)
+def test_a_shipped_config_keeps_its_settings(monkeypatch, release, name):
     monkeypatch.chdir("/")  # Relative paths become absolute.
     load_config(name)
-    assert settings_of(Trainer()).values == pinned("settings.json")[name]
+    assert settings_of(Trainer()).values == pinned(release, "settings.json")[name]

@@ -46,15 +46,15 @@ def plot(found: dict[str, Any], file: Path) -> None:
 def _steps(found: dict[str, Any]) -> Iterator[Sequence[str]]:
     for name, entrants in _runs(found).items():
         for who, runs in entrants.items():
-            ratios = [a["step"] / b["step"] for a, b in zip(entrants["Trax"], runs, strict=False)]
+            theirs, own = ([run["step"] for run in x] for x in (entrants["Trax"], runs))
             dtype = "bfloat16" if "bfloat16" in who else "float32"
             best = found["steps"]["flops"][name] / _median(found["steps"]["ceilings"], dtype)
             is_whole = "ginrail" in who and who != LESS_ARITHMETIC
             yield (
                 name,
                 who,
-                f"{_median(runs, 'step'):.2f}",
-                "" if who == "Trax" else _spread(ratios),
+                f"{_median(runs, 'step'):#.4g}",
+                "" if who == "Trax" else ratio(theirs, own),
                 f"{_median(runs, 'mib'):,.0f}",
                 ""
                 if who in found.get("others", {}).get(name, {})
@@ -77,7 +77,7 @@ def _others(found: dict[str, Any]) -> Iterator[Sequence[str]]:
         yield (
             "a DecoderLM step of 4,096 tokens, Flax NNX's, and the speed over it",
             f"{_median(runs, 'decoder'):.2f} s, {_median(runs, 'flax'):.2f} s; "
-            + _spread([x["flax"] / x["decoder"] for x in runs]),
+            + ratio([x["flax"] for x in runs], [x["decoder"] for x in runs]),
         )
     for dtype, run in zip(["float32", "bfloat16"], found.get("precision", []), strict=False):
         yield (
@@ -118,6 +118,13 @@ def _runs(found: dict[str, Any]) -> dict[str, dict[str, list[dict[str, float]]]]
 
 def _median(runs: Iterable[dict[str, float]], name: str) -> float:
     return statistics.median(run[name] for run in runs)
+
+
+def ratio(theirs: Sequence[float], ours: Sequence[float]) -> str:
+    """That of the medians, which a reader can check, then the lowest and highest of any round."""
+    middle = f"{statistics.median(theirs) / statistics.median(ours):.2f}"
+    rounds = [a / b for a, b in zip(theirs, ours, strict=False)]
+    return f"{middle} ({min(rounds):.2f} to {max(rounds):.2f})" if len(rounds) > 1 else middle
 
 
 def _spread(values: Sequence[float], digits: int = 2) -> str:

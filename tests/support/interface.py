@@ -10,7 +10,8 @@ from ginrail.cli.main import COMMANDS
 from ginrail.config import listing
 from ginrail.config.reading import SHIPPED
 
-RELEASED = Path(__file__).with_name("interface.txt")
+# Release 0.1's, then what each later release added or extended.
+RELEASED = [Path(__file__).with_name(name) for name in ("interface.txt", "interface_0.2.txt")]
 # What the next release adds or extends.
 ADDED = Path(__file__).with_name("interface_added.txt")
 PACKAGES = ["", ".config", ".core", ".data", ".decoding", ".inference", ".layers", ".optim"]
@@ -34,12 +35,12 @@ def offered():
     ]
 
 
-def lines_of(file):
-    return file.read_text().splitlines()
+def lines_of(*files):
+    return [line for file in files for line in file.read_text().splitlines()]
 
 
 def additions():
-    released = set(lines_of(RELEASED))
+    released = set(lines_of(*RELEASED))
     return [line for line in offered() if line not in released]
 
 

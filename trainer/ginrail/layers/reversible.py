@@ -23,6 +23,9 @@ from ginrail.layers.combinators import Chunked
 from ginrail.ranges import MayChange
 
 Streams = tuple[jax.Array, jax.Array]
+# A scan copies each kept activation into a stack and out again. Unrolling spares that, but what
+# it compiles grows with depth.
+MAX_UNROLLED = 8
 
 
 @dataclass(frozen=True)
@@ -80,10 +83,13 @@ class ReversibleStack:
         )
         params = [half.stacked(frame.params) for half in halves]
         state = [half.stacked(frame.state) for half in halves]
-        seeds = seeds_for(len(self.blocks) // period)
+        repeats = len(self.blocks) // period
+        seeds = seeds_for(repeats)
         run: Any = functools.partial(_reversibly, halves)
         if self.recompute not in (True, "layers"):
-            run = checkpointed(functools.partial(_forward, halves), self.recompute or "none")
+            unroll = self.recompute == "none" and repeats <= MAX_UNROLLED
+            forward = functools.partial(_forward, halves, unroll=unroll)
+            run = checkpointed(forward, self.recompute or "none")
         streams, state = run(params, state, seeds, streams, context)
         for half, written in zip(halves, state, strict=True):
             half.commit(written)
@@ -153,6 +159,7 @@ def _forward(
     streams: Streams,
     context: Any,
     recording: bool = False,
+    unroll: bool = False,
 ) -> tuple[Streams, list[Arrays]]:
     def repeat(streams: Streams, item: Any) -> tuple[Streams, list[Arrays]]:
         params, state, seed = item
@@ -164,7 +171,7 @@ def _forward(
             written.append(s)
         return streams, written
 
-    return jax.lax.scan(repeat, streams, (params, state, seeds))
+    return jax.lax.scan(repeat, streams, (params, state, seeds), unroll=unroll)
 
 
 # Everything traced is an argument: a closed-over tracer would leak under grad(jit).

@@ -1,0 +1,1 @@
+MultifactorSchedule.constant: [0.05, 0.01]
