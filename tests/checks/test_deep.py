@@ -105,7 +105,8 @@ def test_the_command_passes_reformer_and_catches_a_schedule_that_counts(tmp_path
     (tmp_path / "my.gin").write_text(
         "import counting\ninclude 'reformer_tiny.gin'\nTrainer.schedule = @counting"
     )
-    sound = Process("check", "--deep", "--config=reformer_tiny.gin").ends(0)
+    ends_on_the_last_step = "--gin.Trainer.schedule=@WarmupStableDecay()"
+    sound = Process("check", "--deep", "--config=reformer_tiny.gin", ends_on_the_last_step).ends(0)
     assert sound.stdout.count("passed  ") == 6
     faulty = Process("check", "--deep", "--json", "--config=my.gin", cwd=tmp_path).ends(2)
     checks = json.loads(faulty.stdout)["checks"]
