@@ -26,6 +26,7 @@ from ginrail.reports.writing import write_report
 from ginrail.training import Trainer
 from ginrail.training.settings import settings_of
 from support import forms, interface
+from support.commands import command
 
 STORED = Path(__file__).with_name("stored")
 RELEASES = sorted(path.name for path in STORED.iterdir())
@@ -98,13 +99,24 @@ def test_a_stored_run_opens_and_resumes(expected):
     np.testing.assert_allclose(losses(run), expected["losses"], atol=1e-3)
 
 
+def forward_pass(export, tokens):
+    forward = jax.export.deserialize(bytearray(Path(export, "forward.jax").read_bytes()))
+    return forward.call(safetensors.numpy.load_file(Path(export, "weights.safetensors")), tokens)
+
+
 def test_a_stored_export_gives_its_logits(expected):
     model = load("export")
     tokens = np.array([model.vocabulary.encode(expected["text"])], np.int32)
-    forward = jax.export.deserialize(bytearray(Path("export/forward.jax").read_bytes()))
-    alone = forward.call(safetensors.numpy.load_file("export/weights.safetensors"), tokens)
-    for logits in (model.predict(tokens), alone):
+    for logits in (model.predict(tokens), forward_pass("export", tokens)):
         np.testing.assert_allclose(logits[0, -1], expected["logits"], atol=1e-4)
+
+
+def test_an_export_of_a_newer_jax_runs_once_exported_again(tmp_path):
+    stored = STORED / "2/unfinished/exports/ginrail"  # By JAX 0.12.1, which 0.10.2 can't read.
+    command("export", stored, f"--output={tmp_path}")
+    tokens = np.arange(48, dtype=np.int32)[None]
+    expected = load(stored).predict(tokens)
+    np.testing.assert_allclose(forward_pass(tmp_path, tokens), expected, atol=1e-4)
 
 
 @pytest.mark.slow

@@ -1,6 +1,8 @@
 """Fills a release's folder of tests/stored from the configs in it: python -m support.storing
 
 Run it in a copy of that folder, such as /data, since runs record their absolute paths.
+Then export `export` again with the oldest supported JAX, and keep that forward.jax: CI reads it
+with both, and an older JAX can't read a newer one's.
 """
 
 import json
