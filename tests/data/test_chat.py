@@ -140,3 +140,21 @@ def test_check_marks_the_scored_part():
     flags = "--config=reformer_tiny.gin", "--gin.Trainer.data=@Chat()", "--gin.Chat.seq_len=64"
     shown = command("check", *flags, f"--data={CASES / 'alpaca.json'}").stdout
     assert "Assistant:\\n[[The " in shown and "is sturdy.\\x01]]" in shown
+
+
+@pytest.mark.parametrize("texts", [("", "two"), ("one", " \n"), ("one", "two", "three", "")])
+def test_an_empty_prompt_or_reply_is_warned_of_with_its_place(tmp_path, texts):
+    records = [{"messages": turns(*x)} for x in [("one", "two"), texts, texts, ("one", "two")]]
+    path = written(tmp_path / "a.jsonl", records)
+    assert Chat(path, 200).load().notes == [
+        f"2 conversations have an empty prompt or reply, the first at {path}:2. "
+        "Fill them in, or drop them."
+    ]
+
+
+def test_system_turns_and_the_use_of_tools_may_have_no_text(tmp_path):
+    question, answer = turns("one", "two")
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}
+    system, result = ({"role": role, "content": ""} for role in ("system", "tool"))
+    records = [{"messages": [system, question, call, result, answer]}] * 2
+    assert not Chat(written(tmp_path / "a.jsonl", records), 200).load().notes

@@ -118,6 +118,11 @@ class Chat:
             findings.notes.append(
                 f"{unused:,} conversations have no reply to score, and are left out."
             )
+        if empty := _empty_turns(records):
+            findings.notes.append(
+                f"{empty['count']:,} conversations have an empty prompt or reply, the first at "
+                f"{empty['first']}. Fill them in, or drop them."
+            )
         if not ChatFormat(vocabulary).ends_turns:
             findings.notes.append(
                 "The chat template puts no end token after a reply, so the model won't learn to "
@@ -208,6 +213,21 @@ class Chat:
                 numbers[place], mask[place] = number, scored[1:]
         features = {"input": tokens, "mask": mask}
         return features | ({"documents": numbers} if self.pack else {}), target
+
+
+def _empty_turns(records: Records) -> dict[str, Any]:
+    """The `count` of conversations with one and the place of the `first`, if there are any."""
+
+    def find(_: cache.Draft) -> dict[str, Any]:
+        found = [
+            index
+            for block in records.blocks()
+            for index, (text,) in enumerate(block.values(), block.first)
+            if any(map(conversations.is_empty, json.loads(text)["messages"]))
+        ]
+        return {"count": len(found), "first": records.where(found[0])} if found else {}
+
+    return cache.cached("empty turns", None, find, within=records.entry).facts
 
 
 def _texts_in(values: tuple[str, ...]) -> list[str]:

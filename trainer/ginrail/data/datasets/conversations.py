@@ -57,6 +57,12 @@ def conversation_in(where: str, record: Mapping[str, Any], named: Columns) -> di
     return {"messages": messages} | ({"tools": tools} if isinstance(tools, list) and tools else {})
 
 
+def is_empty(message: Mapping[str, Any]) -> bool:
+    """A call to a tool needs no text, and neither does a system turn or a tool's result."""
+    needs_text = message["role"] in ("user", "assistant") and not message.get("tool_calls")
+    return needs_text and not message["content"].strip()
+
+
 def _turns(where: str, role: str, value: Any) -> list[dict[str, Any]]:
     if isinstance(value, list):
         return _messages(where, value)
