@@ -216,7 +216,10 @@ class Chat:
 
 
 def _empty_turns(records: Records) -> dict[str, Any]:
-    """The `count` of conversations with one and the place of the `first`, if there are any."""
+    """The `count` of conversations with one and the place of the `first`, if there are any.
+
+    It isn't part of `_Encode`, since every array of that goes into the data's fingerprint.
+    """
 
     def find(_: cache.Draft) -> dict[str, Any]:
         found = [
