@@ -7,7 +7,7 @@ import pytest
 from drills.processes import losses, rows
 from ginrail import Diverged, UsageError
 from ginrail.config import load_config
-from ginrail.core import param, set_state, state
+from ginrail.core import is_initializing, param, set_state, state
 from ginrail.data import Arrays, Pipeline
 from ginrail.data.lazy_tensorflow import tensorflow
 from ginrail.layers import BatchNorm, Constant, Dense, Serial
@@ -107,6 +107,19 @@ def test_evaluation_counts_each_example_once(tmp_path, devices, count, batch_siz
     logits = x @ np.asarray(trainer.variables.params["kernel"])
     loss = (np.log(np.exp(logits).sum(1)) - logits[np.arange(37), y]).mean()
     assert_close(result, {"step": 10, "loss": loss, "accuracy": (logits.argmax(1) == y).mean()})
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_one_trace_gives_the_shapes_and_the_first_weights(tmp_path, devices, sharded):
+    traces = []
+
+    def model(x):
+        traces.append(is_initializing())
+        return Dense(3)(x)
+
+    devices(2)
+    toy_trainer(tmp_path, model=model, sharded=sharded, steps=1).train()
+    assert traces.count(True) == 1
 
 
 def test_a_non_finite_update_is_skipped_and_counted(tmp_path, capsys):

@@ -78,7 +78,9 @@ class CompiledSteps:
         """The state without its values, for a batch's shapes. It finds most mistakes in a model."""
         options, inputs, given = self._options, self._inputs(0), batch
         batch = self._global_shapes(given)
-        self.traced = traced = self._steps.trace(inputs, batch)
+        # The mesh is part of an array's type: without it, `initialize` would trace the model again.
+        placed = jax.tree.map(lambda x: x.update(sharding=self.layout.everywhere), batch)
+        self.traced = traced = self._steps.trace(inputs, placed)
         self.nontrainable.require_targets(traced.variables.state)
         self.nontrainable.require_trainable(traced.variables.params, traced.frozen)
         lengths = {x.shape[1:2] for x in (*batch.inputs, batch.target)}

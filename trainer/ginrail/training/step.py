@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -59,6 +59,8 @@ class Traced:
     structure: Structure
     frozen: set[str]
     groups: list[Group]
+    # Makes the variables from a key and a batch. It is jitted, so that the trace serves again.
+    create: Callable[[jax.Array, Batch], Variables]
 
 
 def trained(state: StackedState, frozen: Collection[str]) -> list[str]:
@@ -107,12 +109,13 @@ class Steps:
         self._metrics = scored({"loss": options.loss, **options.metrics})
 
     def variable_shapes(self, inputs: StepInputs, batch: Batch) -> Variables:
-        # With the metrics, so that a mistake in one shows now.
         return jax.eval_shape(lambda batch: self._metrics.init(inputs.key(), batch), batch)
 
     def trace(self, inputs: StepInputs, batch: Batch) -> Traced:
+        # With the metrics, so that a mistake in one shows now.
+        create = jax.jit(lambda key, batch: self._metrics.init(key, batch), inline=True)
         with observed_structure() as structure:
-            variables = self.variable_shapes(inputs, batch)
+            variables = jax.eval_shape(lambda batch: create(inputs.key(), batch), batch)
         frozen = matching("Trainer.frozen", self._options.frozen, variables.params)
         if lora := self._options.lora:
             adapters = set(filter(is_adapter, variables.params))
@@ -135,13 +138,13 @@ class Steps:
             raise UsageError("Trainer.frozen covers every parameter. Leave some to train.")
         can_stack = self._nontrainable.treats_tensors_alone
         groups = stackable(structure.stacks, variables.params, frozen) if can_stack else []
-        return Traced(variables, structure, frozen, groups)
+        return Traced(variables, structure, frozen, groups, create)
 
     def initialize(
         self, traced: Traced, inputs: StepInputs, batch: Batch, given: Variables, stacked: Arrays
     ) -> StackedState:
         """What is `given`, by layer or `stacked` already, takes the place of new variables."""
-        variables = self._metrics.init(inputs.key(), batch)
+        variables = traced.create(inputs.key(), batch)
         params = {
             path: x.astype(traced.variables.params[path].dtype)
             for path, x in variables.params.items()
