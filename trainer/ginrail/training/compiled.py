@@ -205,9 +205,9 @@ class CompiledSteps:
 
     def with_current_terms(self, variables: Variables, batch: Batch) -> Variables:
         """The model's code may have gained or lost some since a checkpoint was saved."""
-        now = self._steps.variable_shapes(self._inputs(0), self._global_shapes(batch)).constants
+        _, now = self._steps.trace_init(self._inputs(0), self._global_shapes(batch))
         others = {k: x for k, x in variables.constants.items() if not terms.is_term(k)}
-        return replace(variables, constants=others | terms.terms_in(now))
+        return replace(variables, constants=others | terms.terms_in(now.constants))
 
     def trace_evaluation(self, shapes: TrainState, batch: Batch) -> None:
         fed = self._fed_shapes(batch)

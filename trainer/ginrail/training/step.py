@@ -26,6 +26,9 @@ from ginrail.training.nontrainable import Nontrainable
 from ginrail.training.options import Options
 from ginrail.training.stacked import Group, Part, StackedState, by_layer, stackable
 
+# Makes the variables from a key and a batch. It is jitted, so that its trace serves again.
+Create = Callable[[jax.Array, Batch], Variables]
+
 
 class StepInputs(NamedTuple):
     """What changes between steps or trials. It is traced, so that no change recompiles."""
@@ -59,8 +62,7 @@ class Traced:
     structure: Structure
     frozen: set[str]
     groups: list[Group]
-    # Makes the variables from a key and a batch. It is jitted, so that the trace serves again.
-    create: Callable[[jax.Array, Batch], Variables]
+    create: Create
 
 
 def trained(state: StackedState, frozen: Collection[str]) -> list[str]:
@@ -108,14 +110,15 @@ class Steps:
         self._loss = scored(self._in_training)
         self._metrics = scored({"loss": options.loss, **options.metrics})
 
-    def variable_shapes(self, inputs: StepInputs, batch: Batch) -> Variables:
-        return jax.eval_shape(lambda batch: self._metrics.init(inputs.key(), batch), batch)
+    def trace_init(self, inputs: StepInputs, batch: Batch) -> tuple[Create, Variables]:
+        """With the metrics, so that a mistake in one shows now."""
+        # A new function each time: a trace from JAX's cache would show no structure.
+        create = jax.jit(lambda key, batch: self._metrics.init(key, batch), inline=True)
+        return create, jax.eval_shape(lambda batch: create(inputs.key(), batch), batch)
 
     def trace(self, inputs: StepInputs, batch: Batch) -> Traced:
-        # With the metrics, so that a mistake in one shows now.
-        create = jax.jit(lambda key, batch: self._metrics.init(key, batch), inline=True)
         with observed_structure() as structure:
-            variables = jax.eval_shape(lambda batch: create(inputs.key(), batch), batch)
+            create, variables = self.trace_init(inputs, batch)
         frozen = matching("Trainer.frozen", self._options.frozen, variables.params)
         if lora := self._options.lora:
             adapters = set(filter(is_adapter, variables.params))
