@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 import jax
 
 from ginrail.base.errors import UsageError
-from ginrail.base.ranges import Count
+from ginrail.base.ranges import Count, Positive
 from ginrail.core import Layer, child, mode, splittable
 from ginrail.core.frame import current_frame
 from ginrail.core.prefill import prompt_length
@@ -73,6 +73,7 @@ class SelfAttention:
             which is its default.
         qk_norm: a norm for each head's queries and keys, before the rotary positions.
         bias: which projections have one: `'none'`, `'qkv'`, or `'all'` with the output's.
+        scale: multiplies the products of queries and keys. By default 1 / sqrt(d_head).
     """
 
     pattern: Pattern
@@ -84,6 +85,7 @@ class SelfAttention:
     n_kv_heads: Count | None = None
     qk_norm: Layer | None = None
     bias: AttentionBias = "none"
+    scale: Positive | None = None
 
     def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
         batch, length, features = x.shape
@@ -142,8 +144,8 @@ class SelfAttention:
 
         q, v = positioned("query", self.n_heads), project("value", kv_heads)
         if self.pattern.shares_keys:
-            return q, None, v
-        return q * d_head**-0.5, positioned("key", kv_heads), v
+            return q if self.scale is None else q * (self.scale * d_head**0.5), None, v
+        return q * (self.scale or d_head**-0.5), positioned("key", kv_heads), v
 
 
 def head_size(features: int, n_heads: int, d_head: int | None) -> int:
