@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import jax
 
@@ -25,8 +25,9 @@ from ginrail.layers.positions import positions, positions_in_documents, require_
 class Pattern(Protocol):
     """Which keys a query sees. Queries come scaled, and all are [batch, length, heads, d]."""
 
-    # Whether the keys are the queries, normalised.
-    shares_keys: ClassVar[bool]
+    @property
+    def shares_keys(self) -> bool:
+        """Whether the keys are the queries, normalised."""
 
     @property
     def dropout(self) -> float | None: ...
