@@ -4,7 +4,8 @@ It lies among the model's constants, and so follows the parameter into stacks, c
 checkpoints.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
 
 Role = Literal["input", "hidden", "output", "vector"]
@@ -17,6 +18,11 @@ EXPERT = "expert"
 class ParamInfo(NamedTuple):
     axes: tuple[str | None, ...] = ()
     role: Role | None = None
+    # Under muP: its fan-in and fan-out as multiples of the base model's, and a multiplier of its
+    # layer's output that is folded into it.
+    wider_in: float = 1
+    wider_out: float = 1
+    multiplier: float = 1
 
     @property
     def has_experts(self) -> bool:
@@ -25,6 +31,11 @@ class ParamInfo(NamedTuple):
     def is_matrix(self, ndim: int) -> bool:
         """Or a convolution's kernel. Of a stack of experts, whether each is."""
         return self.role != "vector" and (len(self.axes) or ndim) - self.has_experts > 1
+
+
+# (path, shape, info, initializer) -> the info and the initializer that a new parameter gets
+Parametrization = Callable[[str, tuple[int, ...], ParamInfo, Any], tuple[ParamInfo, Any]]
+parametrization: ContextVar[Parametrization | None] = ContextVar("parametrization", default=None)
 
 
 def info_key(path: str) -> str:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from ginrail.base.errors import UsageError, did_you_mean
-from ginrail.base.params import EXPERT, Axes, ParamInfo, Role, info_key
+from ginrail.base.params import EXPERT, Axes, ParamInfo, Role, info_key, parametrization
 from ginrail.core.frame import Frame, current_frame
 from ginrail.core.keys import key_for
 from ginrail.core.shards import gathered
@@ -41,12 +41,14 @@ def param(
     if path not in frame.params:
         _require_init(frame, "parameter", path, frame.params)
         info, key = _checked(path, shape, ParamInfo(tuple(axes), role)), key_for(frame, path)
+        if rule := parametrization.get():
+            info, init = rule(path, shape, info, init)
         if info.has_experts:
             keys = jax.random.split(key, shape[0])
             frame.params[path] = jax.vmap(lambda key: init(key, shape[1:]))(keys)
         else:
             frame.params[path] = jnp.asarray(init(key, shape))
-        if axes or role:
+        if info != ParamInfo():
             frame.constants[info_key(path)] = tuple(info)
     value = gathered(frame.params[path], dtype)
     if value.shape != shape:
