@@ -6,6 +6,9 @@ import io
 from pathlib import Path
 from typing import NamedTuple
 
+# Its first import closes the stream that absl logs to, unless that is still sys.stderr.
+import submitit  # noqa: F401
+
 from ginrail.cli import main
 
 CASES = Path(__file__).parents[1] / "cases"

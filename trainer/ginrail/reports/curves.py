@@ -8,16 +8,10 @@ import numpy as np
 
 from ginrail.base.errors import UsageError
 from ginrail.reports.metrics import Metric
-from ginrail.reports.runs import LoggedRow, LoggedRun
+from ginrail.reports.runs import LoggedRun
+from ginrail.runs.totals import COLUMNS, totals_at
 
-# For each axis but steps, the column that has its total and the one that has its rate.
-_COLUMNS = {
-    "tokens": ("tokens_seen", "tokens_per_second"),
-    "examples": ("examples_seen", "examples_per_second"),
-    "flops": ("", "model_flops_per_second"),
-    "time": ("", ""),
-}
-AXES = ("steps", *_COLUMNS)
+AXES = ("steps", *COLUMNS)
 
 
 class Curve(NamedTuple):
@@ -65,37 +59,11 @@ def smoothed(values: Sequence[float], weight: float) -> list[float]:
 
 
 def _along(run: LoggedRun, axis: str, steps: np.ndarray) -> np.ndarray:
-    """Where these steps lie on the axis, which only the training rows tell."""
+    """Where these steps lie on the axis."""
     if axis == "steps":
         return steps
-    known, totals = [0], [0.0]
-    for row in run.rows_of("train"):
-        if (total := _total(row, axis, row["step"] - known[-1], totals[-1])) is None:
-            if row.get("steps_per_second"):
-                raise _lacking(run, axis)
-        elif row["step"] > known[-1]:
-            known.append(row["step"])
-            totals.append(total)
-    if not totals[-1]:
-        raise _lacking(run, axis)
-    # A run that stopped at an evaluation may have taken steps since its last training row.
-    rate = (totals[-1] - totals[-2]) / (known[-1] - known[-2])
-    return np.interp(steps, known, totals) + rate * np.maximum(steps - known[-1], 0)
-
-
-def _total(row: LoggedRow, axis: str, steps: int, before: float) -> float | None:
-    total, rate = _COLUMNS[axis]
-    if row.get(total) is not None:
-        return row[total]
-    per_second = row.get(rate) if rate else 1
-    if per_second is None or not row.get("steps_per_second"):
-        return None
-    return before + per_second * steps / row["steps_per_second"]
-
-
-def _lacking(run: LoggedRun, axis: str) -> UsageError:
+    if totals := totals_at(run.rows, axis, steps.tolist()):
+        return np.array(totals)
     units = [unit for unit in ("tokens", "examples") if f"{unit}_per_second" in run.names["train"]]
     other = next((unit for unit in units if unit != axis), "steps")
-    return UsageError(
-        f"The run {run.name} didn't log its {axis}. Use --x={other}, or leave it out."
-    )
+    raise UsageError(f"The run {run.name} didn't log its {axis}. Use --x={other}, or leave it out.")

@@ -1,19 +1,24 @@
 """A sweep's config and flags, as they are now, with any of its settings."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from ginrail.base.errors import UsageError, did_you_mean
 from ginrail.base.ranges import Trait
 from ginrail.base.user_code import explained
 from ginrail.config.loading import Config, load
-from ginrail.config.reading import read_flag
+from ginrail.config.reading import read_files, read_flag
+from ginrail.config.statements import Binding
 from ginrail.data.loading.sources import Splits
 from ginrail.sweeps.definition import EVAL_SET, FINGERPRINT, Definition
+from ginrail.sweeps.formulas import Derivation
 from ginrail.sweeps.space import Setting, Space
 from ginrail.training import Trainer
 from ginrail.training.held_out import HeldOut, load_data, sets_of
+from ginrail.training.options import BUDGETS
 from ginrail.training.settings import config_text
 from ginrail.training.trained_on import TrainedOn
 
@@ -27,10 +32,11 @@ class Experiment:
 
     def built(self, setting: Setting | None = None) -> tuple[Config, Trainer]:
         """The first setting stands for what all of them share."""
-        setting = setting or next(self.space.landmarks())
+        setting = self._derivation.completed(setting or next(self.space.landmarks()))
         own = [
             replace(read_flag(f"{key}={value}"), where=self.space.places.get(key, "seeds"))
             for key, value in setting.items()
+            if not self._is_only_for_formulas(key)
         ]
         config = load(self.configs, [*self.flags, *own], self.data)
         # Unlike a base file's binding, a swept one is never excused for being idle.
@@ -42,6 +48,7 @@ class Experiment:
                 )
         trainer = config.trainer(output_dir="unused")
         _require_metric(self.space.metric, trainer)
+        self._require_length(setting, trainer)
         return config, trainer
 
     def config_text(self, setting: Setting, seed: int | None) -> str:
@@ -72,6 +79,42 @@ class Experiment:
         sets = sets_of(trainer, splits_of(trainer.data, {}), TrainedOn())
         scored = scored_by(self.space.metric, sets)
         return {EVAL_SET: scored.splits.fingerprint} if scored and scored.prefix else {}
+
+    @cached_property
+    def _written(self) -> dict[str, str]:
+        """The config's values, unchecked: it may be whole only with a setting."""
+        statements = [*read_files(self.configs), *map(read_flag, self.flags)]
+        return {
+            re.sub(r"(\w+\.)+(?=\w+\.\w+$)", "", x.key): repr(x.value)  # Without its module.
+            for x in statements
+            if isinstance(x, Binding)
+        }
+
+    @cached_property
+    def _derivation(self) -> Derivation:
+        return Derivation(self.space.derived, list(self.space.places), self._written)
+
+    def _is_only_for_formulas(self, key: str) -> bool:
+        if "." in key or not any(key in x.values() for x in self._derivation.inputs.values()):
+            return False
+        values = [*self._written.values(), *self.space.described().values()]
+        return not any(re.search(rf"%{re.escape(key)}\b", value) for value in values)
+
+    def _require_length(self, setting: Setting, trainer: Trainer) -> None:
+        """Only one of the steps and the budgets counts, so nothing may rest on another."""
+        deciding = self._derivation.source_of(f"Trainer.{trainer.length_option}")
+        for name in ("steps", *BUDGETS):
+            key = self._derivation.source_of(f"Trainer.{name}")
+            if name == trainer.length_option:
+                continue
+            if setting.get(key, "None") != "None":
+                raise UsageError(
+                    f"{self.space.places[key]}: {key} has no effect, since {deciding} decides how "
+                    "long a trial is. Drop one of them."
+                )
+            for formula, inputs in self._derivation.inputs.items():
+                if key in inputs.values():
+                    raise formula.error(f"uses {key}, which {deciding} overrules. Use that instead")
 
 
 def splits_of(data: Any, tokenizer_files: Mapping[str, bytes]) -> Splits:

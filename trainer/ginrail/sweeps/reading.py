@@ -14,6 +14,7 @@ from ginrail.base.ranges import Count, Natural, checked
 from ginrail.base.shipped import SHIPPED
 from ginrail.config.reading import MAX_BYTES, read_flag, text_of
 from ginrail.config.statements import located
+from ginrail.sweeps.formulas import Formula
 from ginrail.sweeps.space import Choices, EarlyStopping, Range, Space
 
 # How many values the whole file may list, and one range of a grid may span.
@@ -28,7 +29,7 @@ _OPTIONS = {
     "slurm": dict[str, Any],
 }
 _STOPPING = typing.get_type_hints(EarlyStopping, include_extras=True)
-_NAMES = *_OPTIONS, "early_stopping", "together"
+_NAMES = *_OPTIONS, "early_stopping", "together", "derived"
 _RANGES = {"uniform": float, "log_uniform": Annotated[float, Ge(1e-300)], "integer": int}
 
 
@@ -103,6 +104,8 @@ class _Reader:
                 options[key] = line.checked(key, _OPTIONS[key])
             elif key == "early_stopping":
                 options[key] = self._early_stopping(line)
+            elif key == "derived":
+                options[key] = [self._formula(*item) for item in self._lines(line.node).items()]
             elif key == "together":
                 axes += [self._choices(self._lines(group)) for group in line.items()]
             elif key.islower() and (hint := did_you_mean(key, _NAMES, 0.75)):
@@ -153,6 +156,12 @@ class _Reader:
         if not low < high < math.inf:
             line.refuse(f"The range is from {low} to {high}. Put the lower end first.")
         return Range(key, kind, low, high)
+
+    def _formula(self, key: str, line: _Line) -> Formula:
+        _add_once(self._varied, key, line)
+        if not isinstance(line.node, yaml.ScalarNode):
+            line.refuse(f"Give {key} one formula, such as 4 * d_model.")
+        return Formula(key, line.node.value, line.where)
 
     def _early_stopping(self, line: _Line) -> EarlyStopping:
         lines = {"rule": line} if isinstance(line.node, yaml.ScalarNode) else self._lines(line.node)

@@ -1,5 +1,6 @@
 """What a sweep found: the ranking, and the files that hold it."""
 
+import contextlib
 import csv
 import dataclasses
 import io
@@ -14,7 +15,10 @@ from etils import epath
 
 from ginrail.base.errors import UsageError
 from ginrail.base.paths import write_whole
+from ginrail.runs.folder import LOG, RunFolder
+from ginrail.runs.metrics_log import numbers_in, rows_in
 from ginrail.runs.record import require_known_format
+from ginrail.runs.totals import Scale
 
 # Of a sweep's folder and its study.
 FORMAT_VERSION = 1
@@ -34,6 +38,10 @@ class Result:
     setting: dict[str, str]
     steps: int
     cause: str
+    # `write_results` takes these from the folder of a trial that has ended.
+    parameters: int | None = None
+    tokens: int | None = None
+    flops: int | None = None
 
     @property
     def folder(self) -> str:
@@ -87,14 +95,35 @@ def ranking(results: Sequence[Result], direction: str, seeds: int) -> list[Rank]
 
 
 def write_results(folder: epath.Path, summary: Summary) -> None:
+    summary = dataclasses.replace(summary, trials=_with_scales(summary.trials, folder))
     keys = keys_of(summary.trials)
-    rows: list[list[Any]] = [["trial", *keys, "seed", "state", "value", "steps", "cause", "folder"]]
+    names = "seed", "state", "value", "steps", "cause", "folder", *Scale._fields
+    rows: list[list[Any]] = [["trial", *keys, *names]]
     for x in summary.trials:
         cells = [x.setting.get(key, "").removeprefix("'").removesuffix("'") for key in keys]
-        rows.append([x.trial, *cells, x.seed, x.state, x.value, x.steps, x.cause, x.folder])
+        rows.append([x.trial, *cells, *(getattr(x, name) for name in names)])
     write_whole(folder / "results.csv", csv_of(rows).encode())
     stored = {"format_version": FORMAT_VERSION, **dataclasses.asdict(summary)}
     write_whole(folder / SUMMARY, json.dumps(stored, indent=1).encode() + b"\n")
+
+
+def _with_scales(results: Sequence[Result], folder: epath.Path) -> list[Result]:
+    """A trial's files are read once, since the last summary has the earlier ones' figures."""
+    noted = {}
+    with contextlib.suppress(FileNotFoundError, UsageError):
+        for x in read_results(folder).trials:
+            noted[x.trial, x.steps] = Scale(x.parameters, x.tokens, x.flops)
+
+    def scale_of(result: Result) -> Scale:
+        if any(scale := noted.get((result.trial, result.steps), Scale())):
+            return scale
+        run = RunFolder(folder / result.folder)
+        if result.state == "running" or not result.steps or not (run.path / LOG).exists():
+            return Scale()
+        rows = list(map(numbers_in, rows_in((run.path / LOG).read_bytes())))
+        return Scale.of(run.latest_record(), rows, result.steps)
+
+    return [dataclasses.replace(x, **scale_of(x)._asdict()) for x in results]
 
 
 def read_results(folder: epath.Path) -> Summary:

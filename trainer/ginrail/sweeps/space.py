@@ -12,6 +12,7 @@ from annotated_types import Ge
 from optuna import distributions
 
 from ginrail.base.ranges import Count, Natural
+from ginrail.sweeps.formulas import Formula
 
 # For each gin key, its value as a config would write it.
 Setting = dict[str, str]
@@ -110,6 +111,8 @@ class Space:
     is_direction_stated: bool = False
     # Whether a trial's value is its best evaluation, and not its last.
     is_by_best: bool = False
+    # A setting leaves their bindings out, and an Experiment adds them.
+    derived: list[Formula] = field(default_factory=list)
 
     def best_of(self, values: Iterable[Any]) -> float:
         return (max if self.direction == "maximize" else min)(values)
@@ -139,6 +142,7 @@ class Space:
         """All that a resumed sweep must agree on."""
         names = "sampler", "metric", "direction", "seeds", "early_stopping"
         axes = {key: text for axis in self.axes for key, text in axis.described().items()}
+        axes |= {formula.key: str(formula) for formula in self.derived}
         return axes | {name: str(getattr(self, name)) for name in names}
 
     @staticmethod
