@@ -1,6 +1,7 @@
 """Names such as hf:NAME@REVISION, and the folders that they stand for."""
 
 import contextlib
+import json
 import os
 import time
 from collections.abc import Sequence
@@ -18,6 +19,17 @@ class Snapshot(NamedTuple):
     folder: Path
     # hf:NAME@COMMIT or hf:/FOLDER, which means the same files at any later time.
     name: str
+
+    def settings(self, file: str) -> dict[str, Any] | None:
+        """The contents of a JSON file, if it has that one."""
+        try:
+            return dict(json.loads((self.folder / file).read_bytes()))
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, TypeError):
+            raise UsageError(
+                f"{self.name}: Its {file} isn't a JSON object. Fetch it again."
+            ) from None
 
 
 def absolute(name: str) -> str:

@@ -1,7 +1,6 @@
 """A pretrained model as a DecoderLM, and its weights as a stored run."""
 
 import contextlib
-import json
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -11,7 +10,6 @@ import jax
 import numpy as np
 
 from ginrail.base import hub
-from ginrail.base.errors import UsageError
 from ginrail.base.ranges import Rate, RunPath
 from ginrail.core import Layer, Variables, splittable, transform
 from ginrail.core.frame import current_frame
@@ -20,6 +18,7 @@ from ginrail.core.structure import structure
 from ginrail.core.transforms.recomputation import Recompute
 from ginrail.data.tokenizers import Artifacts, PretrainedTokenizer
 from ginrail.huggingface.families import architecture_of, family_of, model_of
+from ginrail.huggingface.fetching import fetched_model
 from ginrail.huggingface.tensors import Tensors
 from ginrail.parallel.layouts import Layout
 from ginrail.runs.base_models import BaseModel
@@ -84,23 +83,8 @@ def pinned(models: Callable[[], dict[str, BaseModel]]) -> Iterator[None]:
 def fetch_config(name: str) -> BaseModel:
     name, known = hub.absolute(name), _pinned.get()()
     if name not in known:
-        known[name] = _fetched(name)
+        known[name] = fetched_model(name)
     return known[name]
-
-
-def _fetched(name: str) -> BaseModel:
-    if not name.startswith(hub.PREFIX):
-        raise UsageError(f"PretrainedLM.name is {name}. Write hf:OWNER/NAME or hf:FOLDER.")
-    snapshot = hub.snapshot(name, ["config.json"])
-    try:
-        config = dict(json.loads((snapshot.folder / "config.json").read_bytes()))
-    except FileNotFoundError:
-        raise UsageError(
-            f"{name} has no config.json. Name a model that transformers saved."
-        ) from None
-    except (OSError, ValueError, TypeError):
-        raise UsageError(f"{name}: Its config.json isn't a JSON object. Fetch it again.") from None
-    return BaseModel(name, snapshot.name, config)
 
 
 def context_of(base: BaseModel) -> int:

@@ -1,7 +1,7 @@
 """A run's note of the pretrained models in it, with which it needs no network once it has begun."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from ginrail.base.errors import UsageError
@@ -16,6 +16,21 @@ class BaseModel(NamedTuple):
     name: str
     # Its config.json.
     config: dict[str, Any]
+    # Its generation_config.json.
+    generation: Mapping[str, Any] = {}
+    # By name and in base 64, those that only an export needs.
+    files: Mapping[str, str] = {}
+
+
+def generation_settings(base: BaseModel | None) -> dict[str, Any]:
+    """How the makers of `Options.base_model` ask that it be sampled, as far as they say: any of
+    temperature, top_k, top_p and repetition_penalty. A temperature of 0 is greedy."""
+    theirs = base.generation if base else {}
+    names = "temperature", "top_k", "top_p", "repetition_penalty"
+    found = {name: theirs[name] for name in names if theirs.get(name) is not None}
+    if found.get("top_k", 1) < 1:  # There that stands for all tokens.
+        found["top_k"] = None
+    return found | ({"temperature": 0.0} if theirs.get("do_sample") is False else {})
 
 
 def read(folder: RunFolder) -> dict[str, BaseModel]:
@@ -27,7 +42,8 @@ def read(folder: RunFolder) -> dict[str, BaseModel]:
         note = json.loads(file.read_bytes())
         require_known_format(note["format_version"], file, FORMAT_VERSION)
         models = [note, *note.get("others", [])]
-        return {x["requested"]: BaseModel(*(x[name] for name in BaseModel._fields)) for x in models}
+        known = [{name: x[name] for name in BaseModel._fields if name in x} for x in models]
+        return {x["requested"]: BaseModel(**x) for x in known}
     except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
         raise UsageError(f"{file} is damaged. Restore it, or remove it.") from None
 

@@ -17,7 +17,8 @@ FORMAT_VERSION = 1
 
 TOKENIZER, PIECES, CONFIG = "tokenizer.json", "tokenizer.model", "tokenizer_config.json"
 TEMPLATE, GENERATION = "chat_template.jinja", "generation_config.json"
-TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+OTHER_TEMPLATES = "additional_chat_templates"
+TOOL_TEMPLATE = f"{OTHER_TEMPLATES}/tool_use.jinja"
 SPECIAL_TOKENS, MODEL = "special_tokens_map.json", "config.json"
 
 _ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
@@ -48,6 +49,7 @@ class BundledVocabulary:
         def settings(name: str) -> dict[str, Any]:
             return dict(json.loads(files.get(name, "{}")))
 
+        self.files = files
         self.config = config = settings(SPECIAL_TOKENS) | settings(CONFIG)
         named = {role: _text_of(config[role]) for role in _ROLES if config.get(role)}
         self.pieces = base64.b64decode(files.get(PIECES, ""))
