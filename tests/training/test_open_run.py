@@ -16,9 +16,12 @@ from ginrail.core import child
 from ginrail.data import Duplication, Text
 from ginrail.decoding import Sampler
 from ginrail.inference import TrainedModel
-from ginrail.layers import Dense
-from ginrail.optim import MultifactorSchedule
-from ginrail.training import Callback, PretrainedLM, Trainer
+from ginrail.layers import Dense, Dropout, Flatten, Serial
+from ginrail.optim import AdamW, MultifactorSchedule
+from ginrail.runs.folder import RunFolder
+from ginrail.training import Callback, PretrainedLM, Trainer, sharing
+from ginrail.training.nontrainable import Nontrainable
+from ginrail.training.step.rates import Marked
 from ginrail_models import MLP, DecoderLM
 from support.checks import assert_close
 from support.commands import CASES
@@ -91,13 +94,57 @@ def test_steps_are_shared_only_where_nothing_that_shapes_them_differs(tmp_path):
     first = steps()
     assert steps("Trainer.seed=1", "Trainer.steps=7", "Trainer.log_every=3") is first
     assert steps("Trainer.clip_norm=0.123") is not first
-    assert steps("Adam.b1=0.5", "Trainer.optimizer=@Adam") is not steps("Trainer.optimizer=@Adam")
+    adam = "Trainer.optimizer=@Adam"
+    assert steps("Adam.b1=0.5", "Adam.learning_rate=1", adam) is steps(adam)
+    lion = "Trainer.optimizer=@optax.lion", "optax.lion.learning_rate=0.1"
+    assert steps(*lion, "optax.lion.weight_decay=0") is steps(*lion)
+    for compiled_in in ("Trainer.step_version=1", "Trainer.optimizer=@mine/Adam"):
+        assert steps("Adam.b1=0.5", adam, compiled_in) is not steps(adam, compiled_in)
 
     gin.clear_config()
     model = MLP(n_classes=3, widths=[5])
     before = toy_trainer(tmp_path, model=model).preflight().steps
     model.widths[0] = 6
     assert toy_trainer(tmp_path, model=model).preflight().steps is not before
+
+
+@pytest.mark.slow
+def test_other_rates_and_arguments_compile_nothing_and_log_the_same_bits(
+    tmp_path, monkeypatch, devices, capsys
+):
+    def train(name, rates, decay, steps=4):
+        gin.bind_parameter("ginrail.AdamW.weight_decay", decay)
+        layers = [Flatten(), Dropout(rates[0]), Dense(4), Dropout(rates[1]), Dense(3)]
+        options = {"optimizer": AdamW, "schedule": None, "steps": steps, "sharded": True}
+        toy_trainer(tmp_path / name, model=Serial(layers), **options).train()
+        return capsys.readouterr().err
+
+    devices(2)
+    train("first", (0.1, 0.2), 0.0)
+    said = train("shared", (0.5, 0), 3.0, steps=2) + train("shared", (0.5, 0), 3.0)
+    assert "Compiling the training" not in said
+    monkeypatch.setattr(sharing, "_recent", [])
+    assert "Compiling the training" in train("alone", (0.5, 0), 3.0)
+    first, shared, alone = (tmp_path / name for name in ("first", "shared", "alone"))
+    assert saved_bytes(shared, 4) == saved_bytes(alone, 4) != saved_bytes(first, 4)
+    assert RunFolder(shared).latest_record().constants == RunFolder(alone).latest_record().constants
+
+
+def test_layers_that_differ_only_in_their_rates_are_not_taken_for_equal():
+    def marked(*rates):
+        return Marked(Serial([Dropout(rate) for rate in rates])).model
+
+    assert marked(0.1, 0.1) == marked(0.3, 0.3) != marked(0.1, 0.3) != marked(0.1, None)
+
+
+def test_the_optimizer_s_inputs_are_its_bindings_and_keep_the_type_of_its_state(tmp_path):
+    load_config(CASES / "micro.gin", ["Adam.b1=0.5"], str(CASES / "prose.txt"))
+    nontrainable = Nontrainable(Trainer(output_dir=tmp_path))
+    inputs = nontrainable.first_inputs().hyperparameters
+    assert inputs == {"learning_rate": 0.01, "b1": 0.5, "b2": 0.999, "eps": 1e-8}
+    params = {"w": jax.ShapeDtypeStruct((2,), "bfloat16")}
+    _, state = jax.eval_shape(nontrainable.optimizer.first_update, inputs, params)
+    assert state[0].nu["w"].dtype == "bfloat16"
 
 
 def test_a_user_s_code_is_traced_again_once_no_run_has_it_open(tmp_path):

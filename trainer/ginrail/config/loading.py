@@ -22,6 +22,7 @@ from ginrail.runs.folder import RunFolder
 from ginrail.training import Trainer
 from ginrail.training.bindings import selectors_in
 from ginrail.training.defaults import parameters_of
+from ginrail.training.nontrainable import Nontrainable
 from ginrail.training.options import Options
 from ginrail.training.settings import traits_of_option
 
@@ -74,6 +75,9 @@ class Config:
             for binding in self.bindings.values()
             if binding.parameter and not registry.is_ours(registry.find(binding.selector))
         ]
+        if theirs:  # The step passes the optimizer what is bound to it.
+            is_input = Nontrainable(trainer).is_input
+            theirs = [x for x in theirs if not is_input(x.target, x.parameter)]
         if not theirs:
             return
         with self.locating():

@@ -1,6 +1,7 @@
 """Nontrainable parameters: from the schedules to the optimizer and the model's state."""
 
 import contextlib
+import inspect
 import math
 from collections.abc import Collection, Mapping
 from typing import Any, cast
@@ -8,6 +9,7 @@ from typing import Any, cast
 import gin
 
 from ginrail.base.errors import UsageError, did_you_mean
+from ginrail.base.user_code import is_our_module
 from ginrail.optim.schedules import History, ending_at
 from ginrail.training.options import Options
 from ginrail.training.step.optimizer import Optimizer
@@ -22,6 +24,8 @@ class Nontrainable:
         self.optimizer = Optimizer(options.optimizer)
         self._renames = dict(options.nontrainable_param_map or {})
         self._names = set(self._merged([], 1))
+        # Stored runs of the first version had them compiled in, which rounds otherwise.
+        self._constants = self._constant_arguments() if options.step_version > 1 else {}
 
     def entries(self, history: History, step: int) -> dict[str, float]:
         entries = self._merged(history, step)
@@ -34,7 +38,15 @@ class Nontrainable:
 
     def inputs(self, step: int, entries: Entries) -> StepInputs:
         own = {name: x for name, x in entries.items() if name in self.optimizer.arguments}
-        return StepInputs.of(self._options.seed, step, own)
+        inputs = StepInputs.of(self._options.seed, step, own)
+        # As Python's floats they are weakly typed, and so leave the type of the moments alone.
+        return inputs._replace(hyperparameters=self._constants | inputs.hyperparameters)
+
+    def is_input(self, selector: str, parameter: str) -> bool:
+        """Whether this binding reaches the step as an input, and so compiles nothing."""
+        return (
+            parameter in self._constants and gin.get_configurable(selector) is self.optimizer.base
+        )
 
     def first_inputs(self) -> StepInputs:
         """Those with which the weights are made."""
@@ -95,6 +107,30 @@ class Nontrainable:
                     raise UsageError(f"The schedule sets {name} to {value} at step {step}. Fix it.")
                 merged[name] = float(value)
         return merged
+
+    def _constant_arguments(self) -> dict[str, float]:
+        """The real numbers of our optimizers and Optax's. A user's own may branch on one."""
+        base, parameters = self.optimizer.base, self.optimizer.arguments
+        module = base.__module__ if inspect.isfunction(base) else ""
+        if not is_our_module(module) and not module.startswith("optax."):
+            return {}
+        values = {name: x.default for name, x in parameters.items()}
+        if hasattr(base, "__wrapped__"):
+            try:
+                if base is not gin.get_configurable(inspect.unwrap(base)):
+                    return {}  # It has a scope, which only gin knows.
+            except ValueError:
+                return {}
+            values |= self._bound_arguments(resolved=True)
+        return {
+            name: float(x)
+            for name, x in values.items()
+            if isinstance(x, float)
+            or (
+                type(x) is int
+                and (name == "learning_rate" or type(parameters[name].default) is float)
+            )
+        }
 
     def _bound_arguments(self, resolved: bool = False) -> dict[str, Any]:
         with contextlib.suppress(ValueError, TypeError):  # gin doesn't know this optimizer.

@@ -117,6 +117,11 @@ class CheckpointWriter:
             with only_warning("delete old checkpoints in time"):
                 self._pruning.result(self._timeout)
 
+    def close(self) -> None:
+        """Ends Orbax's thread, of which a process would gain one with each run."""
+        self.wait()
+        self._checkpointer.close()
+
     def _wait_for_save(self) -> None:
         under_way, self._under_way = self._under_way, None
         try:

@@ -94,7 +94,8 @@ class Checkpointing(Callback):
         is_finite = math.isfinite((loop.record.last_evaluation or {}).get("loss", 0))
         if not failed and loop.is_finished and is_finite and not loop.record.skipped_in_a_row:
             self._writer.prune(loop.options.keep_checkpoints, self._best.get("step"))
-            self._writer.wait()
+        if not failed or hosts.is_alone():
+            self._writer.close()
 
     def _prune_if_healthy(self, loop: Loop) -> None:
         if self._newest and loop.monitor.last_update > self._newest:
