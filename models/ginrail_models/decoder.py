@@ -14,6 +14,7 @@ from ginrail.layers.attention.self_attention import AttentionBias, Pattern
 from ginrail.layers.dense import Activation
 from ginrail.layers.positions import add_positions
 from ginrail_models.blocks import LanguageModel, depth_scaled, sublayers
+from ginrail_models.mup import by_base_width
 
 _EXACT, _RMS_NORM = DotProductAttention(), RMSNorm()
 
@@ -47,6 +48,9 @@ class DecoderLM(LanguageModel):
         residual_precision: of the residual stream, which is all that `'layers'` keeps.
         feed_forward: any layer that keeps its input's shape, or a list that the layers take in
             turn. None is a `FeedForward` with `d_ff`, `activation`, `gated` and `bias`.
+        base_width: turns on muP, so that the rates and `init_stddev` that suit this `d_model` suit
+            any other. `d_ff` must grow in proportion; so must the number of heads if `d_head` is
+            given, and otherwise that must stay. At this width it changes nothing.
     """
 
     vocab_size: Count = 256
@@ -71,7 +75,9 @@ class DecoderLM(LanguageModel):
     recompute: MayChange[Recompute | Literal["when_long"]] = "none"
     residual_precision: Literal["float32", "bfloat16"] = "float32"
     feed_forward: Layer | Sequence[Layer | None] | None = None
+    base_width: Count | None = None
 
+    @by_base_width
     def features_and_head(
         self, tokens: jax.Array, mask: jax.Array | None = None
     ) -> tuple[jax.Array, Layer]:

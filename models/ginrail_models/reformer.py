@@ -27,6 +27,7 @@ from ginrail.layers.attention.self_attention import AttentionBias, Pattern
 from ginrail.layers.dense import Activation
 from ginrail.layers.positions import add_positions
 from ginrail_models.blocks import LanguageModel, PreNorm, sublayers
+from ginrail_models.mup import by_base_width
 
 _LAYER_NORM = LayerNorm()
 _FF_CHUNK_SIZES = {"cpu": 1024, "gpu": 16384}
@@ -52,6 +53,7 @@ class ReformerLM(LanguageModel):
         recompute: as in `ReversibleStack`.
         activation, n_kv_heads, norm, qk_norm, gated, bias, attention_bias, feed_forward: as in
             `DecoderLM`.
+        base_width: turns on muP, as in `DecoderLM`.
     """
 
     vocab_size: Count = 256
@@ -74,7 +76,9 @@ class ReformerLM(LanguageModel):
     bias: bool = True
     attention_bias: AttentionBias = "none"
     feed_forward: Layer | Sequence[Layer | None] | None = None
+    base_width: Count | None = None
 
+    @by_base_width
     def features_and_head(
         self, tokens: jax.Array, mask: jax.Array | None = None
     ) -> tuple[jax.Array, Layer]:

@@ -136,12 +136,13 @@ FROM_SCRATCH = {
     "mistral": replace(SMALL, attention=LocalAttention(4), activation="squared_relu"),
     "qwen3": replace(SMALL, qk_norm=True, attention=[LocalAttention(4), DotProductAttention()]),
     "gpt2": TransformerLM(30, 16, 24, 2, max_len=16, bias=False, init_stddev=0.3),
+    "llama under muP": replace(SMALL, n_heads=2, tied=True, base_width=4),
 }
 
 
-@pytest.mark.parametrize("family", FROM_SCRATCH)
-def test_a_model_trained_from_scratch_opens_there(tmp_path, family):
-    model = FROM_SCRATCH[family]
+@pytest.mark.parametrize("case", FROM_SCRATCH)
+def test_a_model_trained_from_scratch_opens_there(tmp_path, case):
+    model, family = FROM_SCRATCH[case], case.split()[0]
     data = Text(str(samples.write_all(tmp_path) / "text.txt"), 16, tokenizer=Characters(30))
     trainer = Trainer(model, data, tmp_path / "run", steps=2, batch_size=2, eval_examples=2)
     trainer.train()

@@ -28,6 +28,10 @@ class ParamInfo(NamedTuple):
     def has_experts(self) -> bool:
         return self.axes[:1] == (EXPERT,)
 
+    @property
+    def is_scaled(self) -> bool:
+        return (self.wider_in, self.wider_out, self.multiplier) != (1, 1, 1)
+
     def is_matrix(self, ndim: int) -> bool:
         """Or a convolution's kernel. Of a stack of experts, whether each is."""
         return self.role != "vector" and (len(self.axes) or ndim) - self.has_experts > 1

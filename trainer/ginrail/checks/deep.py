@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import jax
 
 from ginrail.base.user_code import explained
-from ginrail.checks import gradients, resuming, sequences
+from ginrail.checks import coordinates, gradients, resuming, sequences
 from ginrail.checks.subject import CheckFailed, ModelUnderTest, NotApplicable
 from ginrail.training import Trainer
 
@@ -20,6 +20,7 @@ CHECKS: dict[str, Callable[[ModelUnderTest, int], str]] = {
     "wrong gradients": gradients.agreement,
     "exact resume": resuming.resume,
 }
+_WITH_MUP = CHECKS | {"muP's coordinates": coordinates.steadiness}
 
 
 class Finding(NamedTuple):
@@ -29,7 +30,7 @@ class Finding(NamedTuple):
 
 def findings(trainer: Trainer) -> Iterator[tuple[str, Finding]]:
     subject = ModelUnderTest(trainer)
-    for name in CHECKS:
+    for name in _WITH_MUP if getattr(trainer.model, "base_width", None) else CHECKS:
         yield name, finding(subject, name)
 
 
@@ -37,7 +38,7 @@ def finding(subject: ModelUnderTest, name: str) -> Finding:
     def attempt(seed: int) -> Finding:
         with jax.default_matmul_precision("highest"):
             try:
-                return Finding("passed", CHECKS[name](subject, seed))
+                return Finding("passed", _WITH_MUP[name](subject, seed))
             except CheckFailed as fault:
                 return Finding("failed", str(fault))
             except NotApplicable as reason:

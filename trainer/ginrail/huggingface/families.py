@@ -21,7 +21,7 @@ from ginrail_models.blocks import FEED_FORWARD, by_layer
 
 HEAD = "lm_head.weight"
 # DecoderLM's options that say only how it is trained.
-_TRAINING = {"dropout", "init_stddev", "recompute", "residual_precision"}
+_TRAINING = {"dropout", "init_stddev", "recompute", "residual_precision", "base_width"}
 
 
 class Tensor(NamedTuple):

@@ -11,6 +11,7 @@ import optax
 
 from ginrail.base.patterns import as_list
 from ginrail.base.ranges import Depth, NonNegative, Positive, Rate
+from ginrail.optim import mup
 from ginrail.optim.partition import partitioned
 from ginrail.optim.tensors import described, on_whole, per_tensor
 
@@ -62,7 +63,7 @@ def Muon(
         optax.scale_by_learning_rate(learning_rate),
     )
     adam = optax.adam(adam_rate_scale * learning_rate, b1, b2, eps)
-    return per_tensor(partitioned([muon, adam], choose))
+    return per_tensor(partitioned([mup.spectral(muon), mup.entrywise(adam)], choose))
 
 
 def _has_name(path: str, patterns: str | Sequence[str]) -> bool:

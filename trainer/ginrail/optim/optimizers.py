@@ -6,7 +6,8 @@ import jax
 import optax
 
 from ginrail.base.ranges import Count, NonNegative, Positive, Rate
-from ginrail.optim.tensors import described, per_tensor
+from ginrail.optim import mup
+from ginrail.optim.tensors import described_at, per_tensor
 
 
 def Adam(
@@ -19,7 +20,7 @@ def Adam(
         b1, b2: the decays of the first and second moments.
         eps: added to the root of the second.
     """
-    return per_tensor(optax.adam(learning_rate, b1, b2, eps))
+    return per_tensor(mup.entrywise(optax.adam(learning_rate, b1, b2, eps)))
 
 
 def AdamW(
@@ -36,7 +37,7 @@ def AdamW(
         weight_decay: at each step, matrices shrink by this times the learning rate.
     """
     adamw = optax.adamw(learning_rate, b1, b2, eps, weight_decay=weight_decay, mask=_matrices)
-    return per_tensor(adamw)
+    return per_tensor(mup.entrywise(adamw))
 
 
 def Adafactor(
@@ -79,7 +80,7 @@ def RMSProp(
         eps: added to that average, under the root.
         momentum: the share of the last update that is kept. None keeps none.
     """
-    return per_tensor(optax.rmsprop(learning_rate, decay, eps, momentum=momentum))
+    return per_tensor(mup.entrywise(optax.rmsprop(learning_rate, decay, eps, momentum=momentum)))
 
 
 def SGD(
@@ -101,7 +102,4 @@ def SGD(
 
 
 def _matrices(params: Any) -> Any:
-    def is_matrix(keys: Any, x: Any) -> bool:
-        return described(jax.tree_util.keystr(keys, simple=True)).is_matrix(x.ndim)
-
-    return jax.tree.map_with_path(is_matrix, params)
+    return jax.tree.map_with_path(lambda keys, x: described_at(keys).is_matrix(x.ndim), params)

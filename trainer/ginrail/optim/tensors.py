@@ -63,6 +63,11 @@ def described(path: str) -> ParamInfo:
     return info_of(_constants.get({}), path)
 
 
+def described_at(keys: Any) -> ParamInfo:
+    """By a leaf's keys in a tree."""
+    return described(jax.tree_util.keystr(keys, simple=True))
+
+
 def on_whole(function: Callable[[jax.Array], jax.Array], path: str, x: jax.Array) -> jax.Array:
     """`function(x)`, which has its shape. For one that is costly, and needs all of `x` at once: a
     sharded step then gives each device some whole layers."""

@@ -8,6 +8,7 @@ from ginrail.data.datasets.reader import Reader
 from ginrail.data.interface import spec_of
 from ginrail.data.loading.batches import Batch
 from ginrail.layers.attention.documents import leak_in
+from ginrail.optim import mup
 from ginrail.optim.wrappers import is_schedule_free
 from ginrail.parallel.mesh import Workload
 from ginrail.parallel.messages import say, warn
@@ -16,6 +17,7 @@ from ginrail.training.objectives.preparing import Preparation
 from ginrail.training.options import Options
 from ginrail.training.step.compiled import CompiledSteps
 from ginrail.training.step.division import require_divisible
+from ginrail.training.step.passes import without
 
 
 def require_soundness(options: Options, steps: CompiledSteps, batch: Batch) -> Workload:
@@ -24,6 +26,11 @@ def require_soundness(options: Options, steps: CompiledSteps, batch: Batch) -> W
     nontrainable.require_targets(traced.variables.state)
     hyperparameters = nontrainable.first_inputs().hyperparameters
     nontrainable.optimizer.require_fit(hyperparameters, traced.variables.params, traced.frozen)
+    mup.require_followed(
+        lambda params: nontrainable.optimizer.first_update(hyperparameters, params),
+        without(traced.variables.params, traced.frozen),
+        traced.variables.constants,
+    )
     workload = _workload(options, steps, batch)
     workload.require_divided(options.replicas, options.sequence_parallel)
     is_packed = spec_of(options.data).is_packed
