@@ -236,9 +236,11 @@ def test_only_remedies_that_are_not_in_use_are_suggested(tmp_path, monkeypatch, 
         "DecoderLM.residual_precision = 'bfloat16'",
         "Trainer.microbatches = 2",
     ]
-    last = "Trainer.sequence_parallel = 2, with Trainer.microbatches = 4"
-    assert remedies("Trainer.batch_size=4", *first) == [last]
-    assert remedies("Trainer.batch_size=4", *first, *last.split(", with ")) == []
+    last = [
+        f"Trainer.{x}_parallel = 2, with Trainer.microbatches = 4" for x in ("sequence", "tensor")
+    ]
+    assert remedies("Trainer.batch_size=4", *first) == last
+    assert remedies("Trainer.batch_size=4", *first, *last[0].split(", with ")) == []
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ import pytest
 
 from drills.processes import losses, rows
 from ginrail import UsageError
+from ginrail.base.axes import REPLICA, SEQUENCE, TENSOR, Divided
 from ginrail.config import load_config
 from ginrail.core import child, splittable
 from ginrail.data import Duplication
@@ -103,6 +104,11 @@ def own_model(tokens):
             {"sequence_parallel": 4, "model": DecoderLM(n_layers=1), "data": Duplication(6)},
             "6 positions",
         ),
+        ({"tensor_parallel": 2}, "parallel x Trainer.tensor_parallel is 4, .* 2 heads.* nearest"),
+        (
+            {"tensor_parallel": 4, "sequence_parallel": 1, "model": DecoderLM(128, 8, 6, 1)},
+            "6 hidden units. The nearest that fits is --gin.Trainer.tensor_parallel=2",
+        ),
         ({"batch_size": 3}, r"2 group\(s\) of 2 devices.*batch_size=4"),
         ({"sharded": True, "replicas": 3}, "replicas is 3.* nearest .*replicas=2"),
         ({"replicas": 2}, "Set Trainer.sharded = True"),
@@ -125,21 +131,18 @@ def test_what_cannot_be_divided_is_refused_before_anything_is_written(
 @pytest.mark.parametrize("seed", range(20))
 def test_the_nearest_mesh_always_fits(seed):
     rng = np.random.default_rng(seed)
-    workload = Workload(*map(int, rng.integers(1, [25, 40, 3, 50])), {int(rng.integers(1, 17))})
-    asked = {
-        "replicas": int(rng.integers(1, 5)),
-        "sequence_parallel": 29,
-        "batch_size": workload.batch_size,
-    }
+    heads, hidden = map(int, rng.integers(1, 17, 2))
+    sizes = Divided(heads, "heads", (SEQUENCE, TENSOR)), Divided(hidden, "units", (TENSOR,))
+    workload = Workload(*map(int, rng.integers(1, [25, 40, 3, 50])), sizes)
+    replicas, sequence, tensor = int(rng.integers(1, 5)), *rng.permutation([29, 2]).tolist()
     with pytest.raises(UsageError) as error:
-        workload.require_divided(asked["replicas"], 29)
-    asked |= {
-        name: int(value)
-        for name, value in re.findall(r"--gin\.Trainer\.(\w+)=(\d+)", str(error.value))
-    }
-    replicas, sequence, batch_size = asked.values()
-    assert not any(size % sequence for size in (workload.devices, workload.length, *workload.heads))
-    groups = workload.devices // sequence
+        workload.require_divided({REPLICA: replicas, SEQUENCE: sequence, TENSOR: tensor})
+    asked = {"replicas": replicas, "sequence_parallel": sequence, "tensor_parallel": tensor}
+    asked["batch_size"] = workload.batch_size
+    asked |= {k: int(x) for k, x in re.findall(r"--gin\.Trainer\.(\w+)=(\d+)", str(error.value))}
+    replicas, sequence, tensor, batch_size = asked.values()
+    groups, over = divmod(workload.devices, sequence * tensor)
+    assert over == heads % (sequence * tensor) == hidden % tensor == workload.length % sequence == 0
     assert groups % replicas == batch_size % (groups * workload.microbatches) == 0
 
 
@@ -193,7 +196,9 @@ def test_a_replica_spans_as_few_nodes_as_it_can(
 ):
     monkeypatch.setattr(mesh, "Mesh", lambda grid, _: grid)
     chips = [Chip(number, platform) for number in reversed(range(8 * nodes))]
-    grid = mesh.MeshShape.of(len(chips), True, replicas, sequence).arranged(chips)
+    grid = mesh.MeshShape.of(len(chips), True, {REPLICA: replicas, SEQUENCE: sequence}).arranged(
+        chips
+    )
     assert set(grid.flat) == set(chips) and grid.shape[::2] == (replicas, sequence)
     assert {len({x.slice_index for x in replica.flat}) for replica in grid} == {spanned}
     assert all(len({x.slice_index for x in group}) == 1 for group in grid.reshape(-1, sequence))

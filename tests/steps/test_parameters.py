@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.sharding import Mesh
 
 from ginrail import UsageError
 from ginrail.base.params import info_of
@@ -17,12 +16,11 @@ from ginrail.base.shipped import SHIPPED
 from ginrail.config import load_config
 from ginrail.core import add_loss, child, param, scan_layers, transform
 from ginrail.core.shards import Stacked
-from ginrail.data import Batch, Duplication
+from ginrail.data import Batch
 from ginrail.layers import (
     Constant,
     Dense,
     Embedding,
-    LocalAttention,
     Orthogonal,
     ReversibleBlock,
     ReversibleStack,
@@ -39,17 +37,12 @@ from ginrail.optim import (
     per_tensor,
 )
 from ginrail.parallel.layouts import OnMesh
-from ginrail.parallel.mesh import AXES, MeshShape
+from ginrail.parallel.mesh import MeshShape
 from ginrail.training import Objective, Trainer
-from ginrail.training.options import Options
-from ginrail.training.step.compiled import CompiledSteps
-from ginrail.training.step.feeding import Feeder
 from ginrail.training.step.flops import count_flops
 from ginrail.training.step.optimizer import Optimizer
-from ginrail.training.step.options import StepOptions
 from ginrail.training.step.passes import StepInputs
 from ginrail.training.step.stacked import unstacked
-from ginrail_models import ReformerLM
 from support.checks import KEY, assert_close, normal
 from support.steps import stepped, steps_of
 
@@ -251,29 +244,6 @@ def test_a_mark_on_an_optimizer_with_other_dicts_is_refused():
     optimizer = Optimizer(per_tensor(optax.inject_hyperparams(optax.sgd)(0.1)))
     with pytest.raises(UsageError, match="a dict that isn't by path"):
         optimizer.require_fit({}, {"w": normal(2)}, frozen=())
-
-
-class WithTensorAxis(MeshShape):
-    def arranged(self, devices):
-        return Mesh(np.array(devices).reshape(*self, -1), (*AXES, "tensor"))
-
-
-@pytest.mark.slow
-def test_an_axis_that_is_left_to_the_compiler_cuts_a_reversible_stack(devices):
-    model = ReformerLM(16, 8, 16, 2, 2, attention=LocalAttention(4), dropout=0.1)
-    options = Options(model, Duplication(8), optimizer=SGD, batch_size=4, sharded=True)
-    expected, alone = stepped(steps_of(model, BATCH, optimizer=SGD), BATCH)
-
-    devices(4)
-    options = StepOptions.of(options)
-    feeder, rules = Feeder(options, jax.devices()), {"hidden": ("tensor",), "heads": ("tensor",)}
-    feeder.layout = OnMesh(jax.devices(), WithTensorAxis(1, 2, 1), sharded=True, rules=rules)
-    outputs, state = stepped(CompiledSteps(options, feeder, StepInputs.of(0), BATCH), BATCH)
-
-    up = state.variables.params["blocks/0/feed_forward/up/kernel"].layers
-    assert up.sharding.shard_shape(up.shape) == (2, 4, 8)
-    assert_close([x.loss for x in outputs], [x.loss for x in expected])
-    assert_close(jax.device_get(state.variables), jax.device_get(alone.variables))
 
 
 def temporary_bytes(function, *arguments):

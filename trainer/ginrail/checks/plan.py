@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from ginrail.base.axes import MODEL_AXES, SEQUENCE
 from ginrail.base.errors import first_line
 from ginrail.base.stages import at_step, stages_of
 from ginrail.checks import programs
@@ -19,7 +20,7 @@ from ginrail.data.loading.batches import Batch, with_length
 from ginrail.data.loading.sources import HostShard
 from ginrail.layers.attention.kernels import cudnn
 from ginrail.parallel.layouts import OnMesh
-from ginrail.parallel.mesh import Workload
+from ginrail.parallel.mesh import MeshShape, Workload, sizes_in
 from ginrail.parallel.topologies import local_topology, named_topology
 from ginrail.runs.lazy import bytes_per_device
 from ginrail.training.callbacks.console import describe_bytes, describe_mesh
@@ -154,7 +155,7 @@ def _needs(
 
 
 def describe(figures: Mapping[str, Any]) -> str:
-    mesh = describe_mesh(list(figures["mesh"].values()), figures["sharded"])
+    mesh = describe_mesh(MeshShape(**figures["mesh"]), figures["sharded"])
     kernels, exchanged = ", ".join(figures["attention_kernels"]), figures["collective_bytes"]
     if figures["sized_without_cudnn"]:
         kernels += ". cuDNN can't be compiled here, so the figures are for XLA's attention"
@@ -204,16 +205,25 @@ def _remedies(
         yield f"{model}.residual_precision = 'bfloat16'"
     if more := next((n for n in range(options.microbatches + 1, rows + 1) if rows % n == 0), None):
         yield f"Trainer.microbatches = {more}"
-    elif workload.heads and is_splittable(options.model):
-        sizes = range(options.sequence_parallel + 1, workload.devices + 1)
-        if size := next((n for n in sizes if workload.is_divided(options.replicas, n)), None):
-            # Each group of devices then has more rows, which would undo the gain.
-            parts = workload.batch_size * size // workload.devices
-            yield f"Trainer.sequence_parallel = {size}, with Trainer.microbatches = {parts}"
+    else:
+        asked, meshes = sizes_in(options), workload.meshes()
+        for axis in usable_axes(options, workload):
+            sizes = range(asked[axis] + 1, workload.devices + 1)
+            if wider := next((x for n in sizes if (x := {**asked, axis: n}) in meshes), None):
+                # Each group of devices then has more rows, which would undo the gain.
+                parts = workload.batch_size // workload.row_blocks(wider)
+                binding = f"Trainer.{MODEL_AXES[axis].option} = {wider[axis]}"
+                yield f"{binding}, with Trainer.microbatches = {parts}"
     chunk_size = options.loss_chunk_size or LOSS_CHUNK_SIZES.get(steps.kernels.platform, 0)
     if isinstance(options.model, HasHead) and min(chunk_size, batch.target.size) > 1024:
         yield "Trainer.loss_chunk_size = 1024"
     yield "more or larger devices"
+
+
+def usable_axes(options: Options, workload: Workload) -> list[str]:
+    """Those that divide some of this model's work."""
+    used = {axis for x in workload.divided for axis in x.axes}
+    return [x for x in MODEL_AXES if x in used and (x != SEQUENCE or is_splittable(options.model))]
 
 
 def example_batch(options: Options) -> Batch:

@@ -50,6 +50,16 @@ class SequenceSplit(NamedTuple):
     by_heads: bool = False
 
 
+class TensorSplit(NamedTuple):
+    """The devices of the tensor axis share each layer. It says what one has only a slice of now."""
+
+    # The name of that axis of the parameters that are being asked for.
+    param_axis: str | None = None
+    # The arrays' last axis, or their heads.
+    by_features: bool = False
+    by_heads: bool = False
+
+
 class Prefill(NamedTuple):
     """A full pass over a prompt of `length` tokens and padding, which fills the decoding caches."""
 
@@ -100,6 +110,7 @@ class Frame:
     # The mapped axis over which the batch is divided, if there is one.
     axis_name: str | tuple[str, ...] | None = None
     sequence: SequenceSplit | None = None
+    tensor: TensorSplit | None = None
     prefill: Prefill | None = None
     # Chooses a kernel for exact attention. With none, a model runs on any device.
     kernels: Any = None

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ginrail.base.axes import TENSOR
 from ginrail.base.errors import UsageError
 from ginrail.core.frame import Alias, Frame, current_frame
 from ginrail.core.sequences import first_head, first_position
@@ -46,10 +47,12 @@ def random_bits(shape: Sequence[int], shared_axes: Sequence[int] = ()) -> jax.Ar
 
 def coordinates(shape: Sequence[int], heads_axis: int = 2) -> list[jax.Array]:
     """For each axis, the indices that this device's elements have in the global batch."""
-    seed = current_frame().seed
+    seed, split = current_frame().seed, current_frame().tensor
     starts = [(0, seed.first_example), (1, seed.first_position), (1, first_position())]
     if heads_axis < len(shape):
         starts.append((heads_axis, first_head(shape[heads_axis])))
+    if split and split.by_features:
+        starts.append((len(shape) - 1, jax.lax.axis_index(TENSOR) * shape[-1]))
     indices = []
     for axis in range(len(shape)):
         along = [size if i == axis else 1 for i, size in enumerate(shape)]

@@ -7,14 +7,59 @@ import jax.numpy as jnp
 
 from ginrail.core.capabilities import features_and_head
 from ginrail.core.naming import Layer
+from ginrail.core.slices import Slice, joined, logits_of, summed
 from ginrail.core.transforms.chunks import scan_chunks
 from ginrail.core.transforms.control_flow import cond
 
+# Finite, so that a slice with no class gives no NaN.
+_LEAST = -1e30
+# [..., classes]. Under tensor parallelism, a device may have only some classes.
+Logits = jax.Array | Slice
 
-def log_probs_of(logits: jax.Array, targets: jax.Array) -> jax.Array:
+
+def log_probs_of(logits: Logits, targets: jax.Array) -> jax.Array:
     """[..., classes] and integers [...] -> float32 [...], which is NaN for an unknown class."""
-    is_known = (targets >= 0) & (targets < logits.shape[-1])
-    return jnp.where(is_known, _log_probs(logits.astype(jnp.float32), targets), jnp.nan)
+    is_known = (targets >= 0) & (targets < shape_of(logits)[-1])
+    if not isinstance(logits, Slice):
+        return jnp.where(is_known, _log_probs(logits.astype(jnp.float32), targets), jnp.nan)
+    own = jnp.where(_classes(logits) == targets[..., None], _filled(logits, 0), 0)
+    return jnp.where(is_known, summed(own.sum(-1)) - normaliser_of(logits), jnp.nan)
+
+
+def normaliser_of(logits: Logits) -> jax.Array:
+    if isinstance(logits, Slice):
+        logits = joined(jax.nn.logsumexp(_filled(logits, _LEAST), -1, keepdims=True), -1)
+    return jax.nn.logsumexp(logits, -1)
+
+
+def mean_of(logits: Logits) -> jax.Array:
+    if isinstance(logits, Slice):
+        return summed(_filled(logits, 0).sum(-1)) / logits.size
+    return logits.mean(-1)
+
+
+def best_of(logits: Logits) -> jax.Array:
+    """The first class with the highest score."""
+    if not isinstance(logits, Slice):
+        return logits.argmax(-1)
+    own = jax.lax.stop_gradient(_filled(logits, -jnp.inf))
+    best = own.argmax(-1, keepdims=True) + _classes(logits)[0]
+    device = joined(own.max(-1, keepdims=True), -1).argmax(-1, keepdims=True)
+    return jnp.take_along_axis(joined(best, -1), device, -1)[..., 0]
+
+
+def shape_of(logits: Logits) -> tuple[int, ...]:
+    return (*logits.part.shape[:-1], logits.size) if isinstance(logits, Slice) else logits.shape
+
+
+def _classes(logits: Slice) -> jax.Array:
+    count = logits.part.shape[-1]
+    return jax.lax.axis_index(logits.axis_name) * count + jnp.arange(count)
+
+
+def _filled(logits: Slice, filler: float) -> jax.Array:
+    """With that for the classes beyond the last."""
+    return jnp.where(_classes(logits) < logits.size, logits.part.astype(jnp.float32), filler)
 
 
 @jax.custom_jvp
@@ -51,7 +96,8 @@ def token_scores(
     features, head = features_and_head(model, *inputs)
 
     def scores(features: Any, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
-        logits = head(features)
+        if isinstance(logits := logits_of(head, features), Slice):
+            return log_probs_of(logits, targets), best_of(logits) == targets
         # As argmax, which takes a CPU twice as long.
         is_top, ids = logits == logits.max(-1, keepdims=True), jnp.arange(logits.shape[-1])
         picked = jnp.where(is_top, ids.astype(jnp.float32), jnp.inf).min(-1)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import jax
 from jax.typing import ArrayLike
 
+from ginrail.base.axes import TENSOR
 from ginrail.base.errors import UsageError
 from ginrail.core.frame import current_frame
 
@@ -52,8 +53,10 @@ def first_position() -> ArrayLike | None:
 
 def first_head(heads: int) -> ArrayLike | None:
     """Where this device's `heads` start, unless it has them all."""
-    split = current_frame().sequence
-    return jax.lax.axis_index(split.axis_name) * heads if split and split.by_heads else None
+    frame = current_frame()
+    axes = [TENSOR] if frame.tensor and frame.tensor.by_heads else []
+    axes += [frame.sequence.axis_name] if frame.sequence and frame.sequence.by_heads else []
+    return jax.lax.axis_index(tuple(axes) if axes[1:] else axes[0]) * heads if axes else None
 
 
 def sequence_parts() -> int:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from ginrail.core.frame import ByPath
+from ginrail.core.slices import Slice
 
 _STATIC = {"static": True}
 # While `gathered_once` watches: the types in which each value, by its id, has been asked for.
@@ -77,13 +78,20 @@ def unstacked(value: Any) -> Any:
     return value
 
 
-def gathered(value: Any, dtype: DTypeLike | None = None) -> jax.Array:
-    """Over the FSDP axes. The gather's gradient sums over devices, and leaves each its own part."""
+def gathered(value: Any, dtype: DTypeLike | None = None) -> Any:
+    """Over the FSDP axes, which leaves an array or a `Slice`. The gather's gradient sums over
+    devices, and leaves each its own part."""
     if (asked := _asked.get()) is not None:
         asked.setdefault(id(value), set()).add(dtype)
     value = unstacked(value)
     if dtype is not None:
         value = jax.tree.map(lambda x: x.astype(dtype), value)
+    return _gathered(value)
+
+
+def _gathered(value: Any) -> Any:
+    if isinstance(value, Slice):
+        return replace(value, part=_gathered(value.part)).turned()
     if isinstance(value, Shard):
         axis = value.axis % value.part.ndim
         return jax.lax.all_gather(value.part, value.axis_name, axis=axis, tiled=True)
@@ -104,9 +112,9 @@ def gathered_once(params: ByPath, body: Callable[[], Any]) -> Callable[[], ByPat
             # The second is never computed. It is there to sum the loop's gradients in float32.
             found[path] = (
                 gathered(jax.lax.stop_gradient(x), dtype),
-                gathered(x, dtype).astype(jnp.float32),
+                jax.tree.map(lambda y: y.astype(jnp.float32), gathered(x, dtype)),
             )
-    return lambda: params | {path: _with_gradient_of(*pair) for path, pair in found.items()}
+    return lambda: params | {k: jax.tree.map(_with_gradient_of, *x) for k, x in found.items()}
 
 
 @jax.custom_jvp
@@ -120,8 +128,8 @@ def _tangent_of_other(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array
 
 
 def is_sharded(params: Any) -> bool:
-    leaves = jax.tree.leaves(params, is_leaf=lambda x: isinstance(x, Shard))
-    return any(isinstance(x, Shard) for x in leaves)
+    leaves = jax.tree.leaves(params, is_leaf=lambda x: isinstance(x, Shard | Slice))
+    return any(isinstance(x, Shard | Slice) for x in leaves)
 
 
 def all_gathered(params: ByPath) -> ByPath:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ginrail.base.axes import Divided
+
 
 class Call(NamedTuple):
     layer: Any
@@ -18,9 +20,9 @@ class Structure:
     calls: dict[str, Call] = field(default_factory=dict)
     # The paths of each set of equal layers that run as one scan.
     stacks: list[tuple[str, ...]] = field(default_factory=list)
-    # The sizes of its attention layers, which sequence parallelism must divide.
-    heads: set[int] = field(default_factory=set)
-    # Their patterns, by the layer's path, each with its queries' (heads, size of a head).
+    # The sizes of its layers that a mesh must divide.
+    divided: set[Divided] = field(default_factory=set)
+    # Attention's patterns, by the layer's path, each with its queries' (heads, size of a head).
     patterns: dict[str, tuple[Any, tuple[int, ...]]] = field(default_factory=dict)
     # The shapes of what the loss is given.
     output: Any = None
@@ -38,7 +40,7 @@ class Structure:
     def include(self, other: "Structure", prefix: str) -> None:
         """What the step's layout must allow for, of a frozen model beside this one."""
         self.stacks += [tuple(prefix + path for path in stack) for stack in other.stacks]
-        self.heads |= other.heads
+        self.divided |= other.divided
         self.patterns |= {prefix + path: x for path, x in other.patterns.items()}
         self.pretrained |= {prefix + path: x for path, x in other.pretrained.items()}
 

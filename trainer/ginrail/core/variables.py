@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from ginrail.base.axes import TENSOR
 from ginrail.base.errors import UsageError, did_you_mean
 from ginrail.base.params import EXPERT, Axes, ParamInfo, Role, info_key, parametrization
 from ginrail.core.frame import Frame, current_frame
 from ginrail.core.keys import key_for
 from ginrail.core.shards import gathered
+from ginrail.core.slices import cut_only
 
 Initializer = Callable[[jax.Array, tuple[int, ...]], jax.Array]
 T = TypeVar("T")
@@ -50,7 +52,9 @@ def param(
             frame.params[path] = jnp.asarray(init(key, shape))
         if info != ParamInfo():
             frame.constants[info_key(path)] = tuple(info)
-    value = gathered(frame.params[path], dtype)
+    sliced = {frame.tensor.param_axis: TENSOR} if frame.tensor else {}
+    cuts = {axis: sliced[x] for axis, x in enumerate(axes, -len(axes)) if x and x in sliced}
+    value = cut_only(gathered(frame.params[path], dtype), cuts)
     if value.shape != shape:
         raise UsageError(
             f"Parameter '{path}' has shape {list(value.shape)}, but the layer needs {list(shape)}. "

@@ -7,10 +7,13 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
+from ginrail.base.axes import TENSOR, Divided
 from ginrail.base.errors import UsageError
 from ginrail.base.params import Axes, Role
 from ginrail.base.ranges import Count
 from ginrail.core import Layer, child, compute_dtype, mode, param, splittable
+from ginrail.core.slices import in_slices, over_vocabulary, shared, summed, tensor_parts
+from ginrail.core.structure import structure
 from ginrail.core.transforms.lifted import under
 from ginrail.core.variables import Initializer
 from ginrail.layers.initializers import Constant, Normal, VarianceScaling
@@ -41,16 +44,34 @@ class Dense:
     role: Role | None = None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        dtype, shape = compute_dtype(), (x.shape[-1], self.features)
+        if "vocab" in self.axes[1:] and self.axes[0] != "vocab":
+            return over_vocabulary(self.to_slice, x, self.features)
+        return self._biased(self._product(x, self.features), x)
+
+    def to_slice(self, x: jax.Array) -> jax.Array:
+        """Under tensor parallelism, this device's slice of the outputs for a `shared` input."""
+        with in_slices(param_axis=self.axes[1]):
+            return self._biased(self._product(x, -(-self.features // tensor_parts())), x)
+
+    def from_slice(self, x: jax.Array) -> jax.Array:
+        """All the outputs, from this device's slice of the inputs."""
+        with in_slices(param_axis=self.axes[0], by_features=True):
+            y = self._product(x, self.features)
+        return self._biased(summed(y), x)
+
+    def _product(self, x: jax.Array, features: int) -> jax.Array:
+        dtype, shape = compute_dtype(), (x.shape[-1], features)
         kernel = param("kernel", shape, self.init, dtype, axes=self.axes, role=self.role)
         # As a plain matrix, the kernel's gradient needs no transposed copy of the input.
         y = x.reshape(-1, x.shape[-1]).astype(dtype) @ kernel
-        if (update := low_rank_update(x, self.features, self.axes, self.role)) is not None:
-            y += update
+        update = low_rank_update(x, features, self.axes, self.role)
+        return y if update is None else y + update
+
+    def _biased(self, y: jax.Array, x: jax.Array) -> jax.Array:
         if self.bias:
             # In float32, where the gradient's sum is both exact and quick.
-            y = (y + param("bias", (self.features,), Constant(), axes=self.axes[1:])).astype(dtype)
-        return y.reshape(*x.shape[:-1], self.features)
+            y = (y + param("bias", y.shape[1:], Constant(), axes=self.axes[1:])).astype(y.dtype)
+        return y.reshape(*x.shape[:-1], y.shape[1])
 
 
 @splittable
@@ -72,19 +93,33 @@ class Embedding:
         if not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise UsageError(f"Embedding takes integer tokens, not {tokens.dtype}.")
         # Shards are gathered in the compute type, but a token's gradients are summed in float32.
-        return jnp.take(self._table().astype(jnp.float32), tokens, axis=0)
+        table = self._table().astype(jnp.float32)
+        if tensor_parts() == 1:
+            return jnp.take(table, tokens, axis=0)
+        # As `take` has it: a negative token counts from the end, and an unknown one gives NaN.
+        tokens = tokens.astype(jnp.int32)[..., None]
+        tokens += self.vocab_size * (tokens < 0)
+        own = tokens - jax.lax.axis_index(TENSOR) * len(table)
+        rows = jnp.take(table, own[..., 0], axis=0, mode="clip")
+        rows = summed(jnp.where((own >= 0) & (own < len(table)), rows, 0))
+        return jnp.where((tokens >= 0) & (tokens < self.vocab_size), rows, jnp.nan)
 
     def logits(self, x: jax.Array) -> jax.Array:
         """[..., features] -> [..., vocab_size], for an output layer that shares the table."""
+        return over_vocabulary(self._scores, x, self.vocab_size)
+
+    def _scores(self, x: jax.Array) -> jax.Array:
         rows, table = x.reshape(-1, self.features).astype(compute_dtype()), self._table()
         if len(rows) == 1:  # As in decoding. XLA's product takes a CPU three times as long.
             y = (table.astype(jnp.float32) * rows).sum(1).astype(rows.dtype)
-            return y.reshape(*x.shape[:-1], self.vocab_size)
-        return (rows @ table.T).reshape(*x.shape[:-1], self.vocab_size)
+            return y.reshape(*x.shape[:-1], len(table))
+        return (rows @ table.T).reshape(*x.shape[:-1], len(table))
 
     def _table(self) -> jax.Array:
-        shape, dtype = (self.vocab_size, self.features), compute_dtype()
-        return param("table", shape, self.init, dtype, axes=("vocab", "model"), role="input")
+        """Or this device's slice of it."""
+        shape, dtype = (-(-self.vocab_size // tensor_parts()), self.features), compute_dtype()
+        with in_slices(param_axis="vocab"):
+            return param("table", shape, self.init, dtype, axes=("vocab", "model"), role="input")
 
 
 @splittable
@@ -112,12 +147,14 @@ class FeedForward:
     def __call__(self, x: jax.Array) -> jax.Array:
         up = Dense(self.hidden, self.bias, self.init, ("model", "hidden"), "hidden")
         down = Dense(x.shape[-1], self.bias, self.output_init, ("hidden", "model"), "hidden")
-        hidden, activation = child("up", up)(x), activation_of(self.activation)
-        gate = child("gate", up)(x) if self.gated else None
+        structure().divided.add(Divided(self.hidden, "hidden units", (TENSOR,)))
+        x = shared(x, compute_dtype())
+        hidden, activation = child("up", up).to_slice(x), activation_of(self.activation)
+        gate = child("gate", up).to_slice(x) if self.gated else None
 
         def finish(hidden: jax.Array, gate: jax.Array | None) -> jax.Array:
             hidden = activation(hidden) if gate is None else activation(gate) * hidden
-            return child("down", down)(hidden)
+            return child("down", down).from_slice(hidden)
 
         if mode() != "train":
             return finish(hidden, gate)

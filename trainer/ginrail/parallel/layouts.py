@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,35 +13,40 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.tree_util import DictKey
 
+from ginrail.base.axes import FSDP, ROWS, SEQUENCE, TENSOR
 from ginrail.base.params import Axes, info_of
 from ginrail.core import Variables
 from ginrail.core.frame import ByPath
 from ginrail.core.shards import Shard, Stacked
+from ginrail.core.slices import Slice
 from ginrail.parallel.compiler_options import overlap_options
-from ginrail.parallel.mesh import AXES, FSDP, REPLICA, RULES, SEQUENCE, SHARD, MeshShape, Rules
+from ginrail.parallel.mesh import RULES, MeshShape
 
 # A tree of arrays whose first axis is over examples.
 Examples = Any
 # (variables, what all devices share, this device's examples) -> (gradients, anything else)
 PerDevice = Callable[[Variables, Any, Examples], tuple[ByPath, Any]]
-# From an array's axes, counted from the end, to the axes of the mesh that cut them.
-_Cuts = dict[int, tuple[str, ...]]
 
 _BATCH = "batch"
 
 
+class _Cut(NamedTuple):
+    """An array's axes count from the end."""
+
+    axis: int
+    # Axes of the mesh.
+    over: tuple[str, ...]
+    # The axis that a rule names. It differs where it doesn't divide, as 50,257 tokens don't.
+    wanted: int | None
+
+
 class Layout(abc.ABC):
-    def __init__(
-        self,
-        mesh: Mesh,
-        axes: tuple[str, ...],
-        row_axes: tuple[str, ...],
-        sequence_axis: str | None = None,
-    ) -> None:
+    def __init__(self, mesh: Mesh, row_axes: tuple[str, ...]) -> None:
         self.mesh, self.devices = mesh, list(mesh.devices.flat)
-        # Those that a step is mapped over. Any other axis of the mesh is left to the compiler.
-        self.axes = axes
-        self.row_axes, self.sequence_axis = row_axes, sequence_axis
+        self.axes, self.row_axes = tuple(mesh.axis_names), row_axes
+        self.sequence_axis = SEQUENCE if mesh.shape.get(SEQUENCE, 1) > 1 else None
+        # How many devices share each layer's work, and so have the same examples.
+        self.tensor_parts = mesh.shape.get(TENSOR, 1)
         # Into how many blocks of rows a batch is cut.
         self.row_blocks = math.prod(mesh.shape[axis] for axis in row_axes)
         self.everywhere = NamedSharding(mesh, P())
@@ -51,8 +56,17 @@ class Layout(abc.ABC):
         return None
 
     def shardings(self, tree: Any, constants: Mapping[str, Any], stacked: bool = False) -> Any:
-        """Where weights lie, and the optimizer's state for them. An axis of layers isn't cut."""
-        return jax.tree.map(lambda _: self.everywhere, tree)
+        """Where weights lie, and the optimizer's state for them."""
+
+        def of_leaf(keys: Any, x: Any) -> NamedSharding:
+            named = (info_of(constants, key.key).axes for key in keys if isinstance(key, DictKey))
+            return self.sharding(x, next(filter(None, named), ()), stacked)
+
+        return jax.tree.map_with_path(of_leaf, tree)
+
+    def sharding(self, x: Any, names: Axes, stacked: bool) -> NamedSharding:
+        """Of a weight whose axes have these names. An axis of layers isn't cut."""
+        return self.everywhere
 
     @abc.abstractmethod
     def compile(self, step: Callable[..., Any], donate: bool) -> Any:
@@ -69,6 +83,14 @@ class Layout(abc.ABC):
     @abc.abstractmethod
     def per_device(self, function: PerDevice, differentiated: Collection[str] = ()) -> PerDevice:
         """Inside a step, runs `function` on every device and sums these parameters' gradients."""
+
+    def summed(self, tree: Any, but: Collection[str] = ()) -> Any:
+        """Within `per_device`: the sum over all examples, `but` for axes that it has already."""
+        axes = tuple(axis for axis in self.axes if axis not in but)
+        if self.tensor_parts == 1:
+            return jax.lax.psum(tree, axes)
+        total = jax.lax.psum(tree, tuple(axis for axis in axes if self.mesh.shape[axis] > 1))
+        return jax.tree.map(lambda x: x / self.tensor_parts, total)
 
     @functools.cached_property
     def own_blocks(self) -> list[int]:
@@ -112,7 +134,7 @@ class Replicated(Layout):
     def __init__(self, devices: Sequence[Any]) -> None:
         # In the order of the hosts, so that a host's rows of the batch are adjacent.
         ordered = sorted(devices, key=lambda device: device.process_index)
-        super().__init__(Mesh(np.array(ordered), (_BATCH,)), axes=(_BATCH,), row_axes=(_BATCH,))
+        super().__init__(Mesh(np.array(ordered), (_BATCH,)), row_axes=(_BATCH,))
 
     def compile(self, step: Callable[..., Any], donate: bool) -> Any:
         return jax.pmap(
@@ -135,7 +157,7 @@ class Replicated(Layout):
     def per_device(self, function: PerDevice, differentiated: Collection[str] = ()) -> PerDevice:
         def summed(*arguments: Any) -> tuple[ByPath, Any]:
             gradients, rest = function(*arguments)
-            return jax.lax.psum(gradients, _BATCH), rest
+            return self.summed(gradients), rest
 
         return summed
 
@@ -153,32 +175,21 @@ class Replicated(Layout):
 
 
 class OnMesh(Layout):
-    """Weights are cut by the `rules`. If those leave out FSDP, it takes the longest free axis."""
+    """Weights are cut by the `RULES`. If those leave out FSDP, it takes the longest free axis."""
 
     def __init__(
-        self,
-        devices: Sequence[Any],
-        shape: MeshShape,
-        sharded: bool,
-        deterministic: bool = False,
-        rules: Rules = RULES,
+        self, devices: Sequence[Any], shape: MeshShape, sharded: bool, deterministic: bool = False
     ) -> None:
-        sequence_axis = SEQUENCE if shape.sequence > 1 else None
-        super().__init__(shape.arranged(devices), AXES, (REPLICA, SHARD), sequence_axis)
-        self._is_sharded, self._is_deterministic, self._rules = sharded, deterministic, rules
+        super().__init__(shape.arranged(devices), ROWS)
+        self._is_sharded, self._is_deterministic = sharded, deterministic
 
     @functools.cached_property
     def compiler_options(self) -> dict[str, Any] | None:
         exact = {"xla_gpu_deterministic_ops": True} if self._is_deterministic else {}
         return overlap_options(self.mesh) | exact or None
 
-    def shardings(self, tree: Any, constants: Mapping[str, Any], stacked: bool = False) -> Any:
-        def sharding(keys: Any, x: Any) -> NamedSharding:
-            named = (info_of(constants, key.key).axes for key in keys if isinstance(key, DictKey))
-            cuts = self._cuts(x.shape[stacked:], next(filter(None, named), ()))
-            return NamedSharding(self.mesh, _spec(x.ndim, cuts))
-
-        return jax.tree.map_with_path(sharding, tree)
+    def sharding(self, x: Any, names: Axes, stacked: bool) -> NamedSharding:
+        return NamedSharding(self.mesh, _spec(x.ndim, self._cuts(x.shape[stacked:], names)))
 
     def compile(self, step: Callable[..., Any], donate: bool) -> Any:
         def keeping_layout(state: Any, shared: Any, batch: Examples) -> Any:
@@ -198,57 +209,65 @@ class OnMesh(Layout):
 
     def per_device(self, function: PerDevice, differentiated: Collection[str] = ()) -> PerDevice:
         def mapped(variables: Variables, shared: Any, batch: Examples) -> tuple[ByPath, Any]:
-            specs, cut = {}, {}
+            specs, cuts, marks = {}, {}, {}
             for path, x in variables.params.items():
                 shape = x.layers.shape[1:] if isinstance(x, Stacked) else x.shape
-                cuts = self._cuts(shape, info_of(variables.constants, path).axes)
-                cuts = {axis: over for axis, over in cuts.items() if over == FSDP}
-                specs[path] = _spec(len(shape) + isinstance(x, Stacked), cuts)
-                cut[path] = next(iter(cuts), None)
+                names = info_of(variables.constants, path).axes
+                cuts[path] = self._cuts(shape, names)
+                specs[path] = _spec(len(shape) + isinstance(x, Stacked), cuts[path])
+                marks[path] = functools.partial(_marked, shape=shape, cuts=cuts[path])
 
-            def marked(path: str, parts: Any) -> Any:
-                if (axis := cut[path]) is None:
-                    return parts
-                return jax.tree.map(lambda part: Shard(part, axis, FSDP), parts)
+            def summed(path: str, gradient: Any) -> Any:
+                # The gradient of a gather has summed it over the axes that cut it.
+                but = {axis for cut in cuts[path] for axis in cut.over}
+                part = self.summed(jax.tree.leaves(gradient)[0], but)
+                return replace(gradient, layers=part) if isinstance(gradient, Stacked) else part
 
             def on_parts(parts: ByPath, others: Variables, *arguments: Any) -> tuple[ByPath, Any]:
-                params = {path: marked(path, x) for path, x in parts.items()}
+                params = {path: jax.tree.map(marks[path], x) for path, x in parts.items()}
                 gradients, rest = function(replace(others, params=params), *arguments)
-                summed = jax.tree.map(_summed_part, gradients, is_leaf=lambda x: type(x) is Shard)
-                return summed, rest
+                return {path: summed(path, gradients[path]) for path in sorted(gradients)}, rest
 
             return jax.shard_map(
                 on_parts,
                 mesh=self.mesh,
                 in_specs=(specs, P(), P(), jax.tree.map(self._batch_spec, batch)),
                 out_specs=({path: specs[path] for path in differentiated}, P()),
-                axis_names=frozenset(self.axes),
                 check_vma=False,  # as under pmap
             )(variables.params, replace(variables, params={}), shared, batch)
 
         return mapped
 
-    def _cuts(self, shape: Sequence[int], names: Axes) -> _Cuts:
+    def _cuts(self, shape: Sequence[int], names: Axes) -> list[_Cut]:
+        """From the outermost. Each wish takes the first axis on its list that it divides."""
         axes = range(-len(shape), 0)
+        longest = sorted(axes, key=lambda axis: -shape[axis])
         # An optimizer's statistics may have fewer axes than their weight.
         named = zip(axes, names, strict=True) if len(names) == len(shape) else ()
-        wishes = [(axis, self._rules[name]) for axis, name in named if name in self._rules]
-        wishes += [(axis, FSDP) for axis in sorted(axes, key=lambda axis: -shape[axis])]
-        cuts: _Cuts = {}
-        for axis, over in wishes:
+        wishes = [(axis, RULES[name]) for axis, name in named if name in RULES] + [(None, FSDP)]
+        cuts: list[_Cut] = []
+        left = list(shape)
+        for wanted, over in sorted(wishes, key=lambda wish: wish[1] == FSDP):
             parts = math.prod(self.mesh.shape[name] for name in over)
-            is_free = axis not in cuts and over not in cuts.values()
-            divides = 1 < parts <= shape[axis] and shape[axis] % parts == 0
-            if is_free and divides and (self._is_sharded or over != FSDP):
-                cuts[axis] = over
+            if any(cut.over == over for cut in cuts) or (over == FSDP and not self._is_sharded):
+                continue
+            choices = sorted(longest, key=lambda axis: (axis != wanted, left[axis] < shape[axis]))
+            if found := [x for x in choices if 1 < parts <= left[x] and left[x] % parts == 0]:
+                cuts.append(_Cut(found[0], over, wanted))
+                left[found[0]] //= parts
         return cuts
 
 
-def _spec(ndim: int, cuts: _Cuts) -> P:
-    return P(*map(cuts.get, range(-ndim, max(cuts, default=-ndim - 1) + 1)))
+def _spec(ndim: int, cuts: Sequence[_Cut]) -> P:
+    axes = range(-ndim, max((cut.axis for cut in cuts), default=-ndim - 1) + 1)
+    return P(*(sum((cut.over for cut in cuts if cut.axis == axis), ()) or None for axis in axes))
 
 
-def _summed_part(gradient: Any) -> jax.Array:
-    if isinstance(gradient, Shard):  # The gradient of its gather has summed it within a replica.
-        return jax.lax.psum(gradient.part, REPLICA)
-    return jax.lax.psum(gradient, AXES)
+def _marked(part: Any, shape: Sequence[int], cuts: Sequence[_Cut]) -> Any:
+    """A device's part, with what `param` needs to know of it."""
+    for axis, over, wanted in reversed(cuts):
+        if over == FSDP or wanted is None:
+            part = Shard(part, axis, over)
+        else:
+            part = Slice(part, wanted, over[0], shape[wanted], None if axis == wanted else axis)
+    return part

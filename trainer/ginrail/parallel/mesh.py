@@ -1,5 +1,6 @@
-"""The mesh of devices: replicas, weight shards and sequence."""
+"""The mesh of devices, and what its sizes must divide."""
 
+import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,39 +9,55 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
+from ginrail.base.axes import AXES, FSDP, MODEL_AXES, REPLICA, ROWS, SEQUENCE, TENSOR, Divided
 from ginrail.base.errors import UsageError
 from ginrail.base.params import EXPERT
-
-REPLICA, SHARD, SEQUENCE = AXES = "replica", "shard", "sequence"
-# A weight that is cut over these is gathered while its layer runs.
-FSDP = SHARD, SEQUENCE
 
 # From the name of a weight's axis to the axes of the mesh that cut it, where they divide it.
 Rules = Mapping[str | None, tuple[str, ...]]
 # A device that has whole experts updates them with no exchange.
-RULES: Rules = {EXPERT: FSDP}
+RULES: Rules = {EXPERT: FSDP} | dict.fromkeys(["heads", "hidden", "vocab"], (TENSOR,))
+
+# The Trainer's options that shape the mesh. The shards' axis takes the devices that are left.
+OPTIONS = {name: axis.option for name, axis in MODEL_AXES.items()} | {REPLICA: "replicas"}
+# Their values, by axis.
+Sizes = Mapping[str, int]
+
+
+def sizes_in(options: Any) -> Sizes:
+    return {axis: getattr(options, option) for axis, option in OPTIONS.items()}
 
 
 class MeshShape(NamedTuple):
-    """Examples are divided over the first two axes, and sharded weights over the last two."""
+    """In the order of `AXES`."""
 
     replicas: int
     shards: int
     sequence: int
+    tensor: int = 1
 
     @classmethod
-    def of(cls, devices: int, sharded: bool, replicas: int, sequence: int) -> "MeshShape":
+    def of(cls, devices: int, sharded: bool, asked: Sizes) -> "MeshShape":
         """As much of what is asked as divides, so that a run can be evaluated on any devices."""
-        sequence = math.gcd(sequence, devices)
-        replicas = math.gcd(replicas, devices // sequence) if sharded else devices // sequence
-        return cls(replicas, devices // sequence // replicas, sequence)
+        sizes = {}
+        for axis in OPTIONS:
+            takes_all = axis == REPLICA and not sharded
+            sizes[axis] = devices if takes_all else math.gcd(asked.get(axis, 1), devices)
+            devices //= sizes[axis]
+        return cls(*(sizes.get(axis, devices) for axis in AXES))
+
+    @property
+    def model_axes(self) -> dict[str, int]:
+        """Those that are in use."""
+        sizes = zip(AXES, self, strict=True)
+        return {axis: size for axis, size in sizes if axis in MODEL_AXES and size > 1}
 
     def arranged(self, devices: Sequence[Any]) -> Mesh:
         """The slow links between slices or GPU nodes go to the earliest axes that they can."""
-        devices = sorted(devices, key=lambda x: (_slice_of(x), x.process_index, x.id))
+        devices = sorted(devices, key=lambda x: (slice_of(x), x.process_index, x.id))
         if devices[0].platform != "tpu":  # Within a node, any order is as good.
             return Mesh(np.array(devices).reshape(self), AXES)
-        slices = len(set(map(_slice_of, devices)))
+        slices = len(set(map(slice_of, devices)))
         if slices == 1:
             return Mesh(
                 mesh_utils.create_device_mesh(self, devices, allow_split_physical_axes=True), AXES
@@ -64,57 +81,64 @@ class Workload(NamedTuple):
     batch_size: int
     microbatches: int
     length: int
-    heads: Collection[int]
+    divided: Collection[Divided]
 
-    def is_divided(self, replicas: int, sequence: int) -> bool:
-        return not any(self._problems(replicas, sequence))
-
-    def require_divided(self, replicas: int, sequence: int) -> None:
-        if (problem := next(self._problems(replicas, sequence), None)) is None:
-            return
+    def meshes(self) -> list[Sizes]:
+        """All that divide it."""
         sizes = [size for size in range(1, self.devices + 1) if self.devices % size == 0]
-        fitting = [(r, s) for r in sizes for s in sizes if self.is_divided(r, s)]
-        if sequence == replicas == 1 or not fitting:
+        every = itertools.product(sizes, repeat=len(OPTIONS))
+        meshes = (dict(zip(OPTIONS, x, strict=True)) for x in every if math.prod(x) in sizes)
+        return [mesh for mesh in meshes if not any(self._problems(mesh))]
+
+    def row_blocks(self, mesh: Sizes) -> int:
+        return self.devices // math.prod(size for axis, size in mesh.items() if axis not in ROWS)
+
+    def require_divided(self, asked: Sizes) -> None:
+        if (problem := next(self._problems(asked), None)) is None:
+            return
+        if max(asked.values()) == 1 or not (fitting := self.meshes()):
             # The mesh that divides all else, with the next batch size that it divides too.
-            larger = self._replace(batch_size=self.devices * self.microbatches)
-            fitting = [(r, s) for r in sizes for s in sizes if larger.is_divided(r, s)]
-        r, s = min(fitting, key=lambda mesh: (_ratio(mesh[1], sequence), _ratio(mesh[0], replicas)))
-        unit = self.devices // s * self.microbatches
-        changes = {"sequence_parallel": (sequence, s), "replicas": (replicas, r)}
+            fitting = self._replace(batch_size=self.devices * self.microbatches).meshes()
+
+        def distance(mesh: Sizes) -> tuple[float, float]:
+            ratios = {axis: max(n, asked[axis]) / min(n, asked[axis]) for axis, n in mesh.items()}
+            return math.prod(ratios[axis] for axis in MODEL_AXES), ratios[REPLICA]
+
+        nearest = min(fitting, key=distance)
+        unit = self.row_blocks(nearest) * self.microbatches
+        changes = {option: (asked[axis], nearest[axis]) for axis, option in OPTIONS.items()}
         changes["batch_size"] = self.batch_size, -(-self.batch_size // unit) * unit
         flags = " ".join(
             f"--gin.Trainer.{k}={new}" for k, (old, new) in changes.items() if old != new
         )
         raise UsageError(f"{problem} The nearest that fits is {flags}.")
 
-    def _problems(self, replicas: int, sequence: int) -> Iterator[str]:
-        sizes = [
-            (self.devices, "device(s)"),
-            *((n, "heads") for n in self.heads),
-            (self.length, "positions"),
-        ]
-        for size, what in sizes:
-            if size % sequence:
-                name = "Trainer.sequence_parallel"
-                yield f"{name} is {sequence}, which doesn't divide {size} {what}."
+    def _problems(self, mesh: Sizes) -> Iterator[str]:
+        for size, what, axes in [
+            Divided(self.devices, "device(s)", tuple(MODEL_AXES)),
+            *sorted(self.divided),
+            Divided(self.length, "positions", (SEQUENCE,)),
+        ]:
+            if size % (parts := math.prod(mesh[axis] for axis in axes)):
+                names = " x ".join(f"Trainer.{OPTIONS[axis]}" for axis in axes if mesh[axis] > 1)
+                yield f"{names} is {parts}, which doesn't divide {size} {what}."
                 return
-        groups = self.devices // sequence
-        parts = (
-            f"{groups} device(s)" if sequence == 1 else f"{groups} group(s) of {sequence} devices"
-        )
-        if groups % replicas:
-            yield f"Trainer.replicas is {replicas}, which doesn't divide {parts}."
-        if self.batch_size % (unit := groups * self.microbatches):
-            parts += f" x {self.microbatches} microbatches" if self.microbatches > 1 else ""
+
+        def groups_of(count: int) -> str:
+            size = self.devices // count
+            return f"{count} device(s)" if size == 1 else f"{count} group(s) of {size} devices"
+
+        if (groups := self.devices // math.prod(mesh[axis] for axis in MODEL_AXES)) % mesh[REPLICA]:
+            yield f"Trainer.replicas is {mesh[REPLICA]}, which doesn't divide {groups_of(groups)}."
+        if self.batch_size % (unit := self.row_blocks(mesh) * self.microbatches):
+            among = groups_of(self.row_blocks(mesh))
+            among += f" x {self.microbatches} microbatches" if self.microbatches > 1 else ""
             yield (
-                f"Trainer.batch_size is {self.batch_size}, which doesn't divide among {parts}, "
+                f"Trainer.batch_size is {self.batch_size}, which doesn't divide among {among}, "
                 f"as a multiple of {unit} would."
             )
 
 
-def _slice_of(device: Any) -> int:
+def slice_of(device: Any) -> int:
+    """Its TPU slice, or its GPU node."""
     return getattr(device, "slice_index", None) or 0
-
-
-def _ratio(a: int, b: int) -> float:
-    return max(a, b) / min(a, b)

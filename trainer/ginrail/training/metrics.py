@@ -17,7 +17,8 @@ import optax
 from ginrail.base.errors import UsageError
 from ginrail.base.ranges import NonNegative, Rate
 from ginrail.core import add_loss, splittable
-from ginrail.core.log_probs import log_probs_of
+from ginrail.core.log_probs import Logits, best_of, log_probs_of, mean_of, normaliser_of, shape_of
+from ginrail.core.slices import sliceable
 
 Total = tuple[jax.Array, jax.Array]
 Metric = Callable[[Any, jax.Array, jax.Array], Total]
@@ -28,14 +29,16 @@ _byte_counts: ContextVar[ByteCounts | None] = ContextVar("byte_counts", default=
 
 
 @splittable
-def cross_entropy(logits: jax.Array, target: jax.Array, mask: jax.Array) -> Total:
+@sliceable
+def cross_entropy(logits: Logits, target: jax.Array, mask: jax.Array) -> Total:
     """Nats per target, for integer classes."""
     return _weighted(-log_probs_of(_class_scores(logits, target), target), mask)
 
 
 @splittable
+@sliceable
 def smoothed_cross_entropy(
-    logits: jax.Array, target: jax.Array, mask: jax.Array, smoothing: Rate = 0.1
+    logits: Logits, target: jax.Array, mask: jax.Array, smoothing: Rate = 0.1
 ) -> Total:
     """Cross-entropy with label smoothing.
 
@@ -43,36 +46,39 @@ def smoothed_cross_entropy(
         smoothing: the share of each target that is spread over all classes.
     """
     (nats, weight), logits = cross_entropy(logits, target, mask), _class_scores(logits, target)
-    uniform, _ = _weighted(jax.nn.logsumexp(logits, -1) - logits.mean(-1), mask)
+    uniform, _ = _weighted(normaliser_of(logits) - mean_of(logits), mask)
     return (1 - smoothing) * nats + smoothing * uniform, weight
 
 
 @splittable
+@sliceable
 def cross_entropy_with_z_loss(
-    logits: jax.Array, target: jax.Array, mask: jax.Array, scale: NonNegative = 1e-4
+    logits: Logits, target: jax.Array, mask: jax.Array, scale: NonNegative = 1e-4
 ) -> Total:
     """Cross-entropy, and an added 'z_loss' that keeps the softmax's normaliser near 1.
 
     Args:
         scale: the weight of the squared log of that normaliser.
     """
-    add_loss("z_loss", scale * jnp.square(jax.nn.logsumexp(_class_scores(logits, target), -1)))
+    add_loss("z_loss", scale * jnp.square(normaliser_of(_class_scores(logits, target))))
     return cross_entropy(logits, target, mask)
 
 
 @splittable
-def bits_per_byte(logits: jax.Array, target: jax.Array, mask: jax.Array) -> Total:
+@sliceable
+def bits_per_byte(logits: Logits, target: jax.Array, mask: jax.Array) -> Total:
     """Cross-entropy in bits, per byte of the text that the run's tokens stand for."""
     nats, weight = cross_entropy(logits, target, mask)
-    if (counts := _byte_counts.get()) and (table := counts(logits.shape[-1])) is not None:
+    if (counts := _byte_counts.get()) and (table := counts(shape_of(logits)[-1])) is not None:
         weight, _ = _weighted(jnp.asarray(table)[target], mask)
     return nats / math.log(2), weight
 
 
 @splittable
-def accuracy(logits: jax.Array, target: jax.Array, mask: jax.Array) -> Total:
+@sliceable
+def accuracy(logits: Logits, target: jax.Array, mask: jax.Array) -> Total:
     """The share of targets that get the highest score."""
-    return _weighted(_class_scores(logits, target).argmax(-1) == target, mask)
+    return _weighted(best_of(_class_scores(logits, target)) == target, mask)
 
 
 @splittable
@@ -126,11 +132,11 @@ def _like(target: jax.Array, output: jax.Array) -> jax.Array:
     return output.astype(jnp.float32).reshape(target.shape)
 
 
-def _class_scores(logits: jax.Array, target: jax.Array) -> jax.Array:
-    if logits.shape[:-1] != target.shape or not jnp.issubdtype(target.dtype, jnp.integer):
+def _class_scores(logits: Logits, target: jax.Array) -> Logits:
+    if shape_of(logits)[:-1] != target.shape or not jnp.issubdtype(target.dtype, jnp.integer):
         raise UsageError(
-            f"The model's output is {list(logits.shape)} and the target {target.dtype}"
+            f"The model's output is {list(shape_of(logits))} and the target {target.dtype}"
             f"{list(target.shape)}. Classes need integer targets, and an output with one more "
             "axis. Change the model or the data, or set Trainer.loss."
         )
-    return logits.astype(jnp.float32)
+    return jax.tree.map(lambda x: x.astype(jnp.float32), logits)

@@ -118,6 +118,8 @@ class Options:
         best_metric: the held-out metric that makes a checkpoint the best.
         higher_is_better: its direction. It must be bound unless the name is a known one.
         sequence_parallel: over how many devices each sequence is spread.
+        tensor_parallel: among how many devices each layer's heads, hidden units and vocabulary are
+            divided.
         replicas: with `sharded`, the number of groups of devices that each hold all the weights.
         attention_kernel: `'auto'`, `'xla'`, `'splash'` or `'cudnn'`.
         splash_block_size: how many queries and keys the splash kernel takes at once, at most.
@@ -221,6 +223,9 @@ class Options:
     epochs: MayChange[Positive | None] = None
     tokens: MayChange[Positive | None] = None
     flops: MayChange[Positive | None] = None
+
+    # More axes of the mesh.
+    tensor_parallel: MayChange[Count] = 1
 
     def __new__(cls, *positional: Any, **named: Any) -> Self:
         # Here the caller's own arguments can still be told from those that gin adds.

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from ginrail.core.frame import ByPath, Seed, current_frame
 from ginrail.core.naming import Layer
-from ginrail.core.shards import all_gathered
+from ginrail.core.shards import gathered
+from ginrail.core.slices import whole
 from ginrail.core.terms import terms_in
 from ginrail.core.transforms.pure import Pure
 
@@ -112,7 +113,8 @@ def custom_backward(layer: Layer, backward: Backward) -> Layer:
 
         run: Any = jax.custom_vjp(plain)
         run.defvjp(forward, pull_back)
-        output, state = run(all_gathered(own), frame.state, frame.seed, inputs)
+        params = {name: whole(gathered(x)) for name, x in own.items()}
+        output, state = run(params, frame.state, frame.seed, inputs)
         if any(path.startswith(prefix) for path in terms_in(state)):
             # `backward` knows nothing of added losses, so JAX differentiates those.
             state |= terms_in(pure(frame.params, frame.state, frame.seed, *inputs)[1])

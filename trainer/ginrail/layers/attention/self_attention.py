@@ -2,22 +2,31 @@
 
 import math
 from dataclasses import dataclass
+from types import NoneType
 from typing import Any, Literal, Protocol, runtime_checkable
 
 import jax
 
+from ginrail.base.axes import SEQUENCE, TENSOR, Divided
 from ginrail.base.errors import UsageError
 from ginrail.base.ranges import Count, Positive
-from ginrail.core import Layer, child, mode, splittable
+from ginrail.core import Layer, child, compute_dtype, mode, splittable
 from ginrail.core.frame import current_frame
 from ginrail.core.prefill import prompt_length
-from ginrail.core.sequences import on_whole_sequences, require_splittable, sequence_parts
+from ginrail.core.sequences import (
+    is_splittable,
+    on_whole_sequences,
+    require_splittable,
+    sequence_parts,
+)
+from ginrail.core.slices import in_slices, joined, own_slice, shared, tensor_parts
 from ginrail.core.structure import structure
 from ginrail.core.variables import Initializer
 from ginrail.layers.attention.gathered import FillsCache, unit_length, with_heads
 from ginrail.layers.attention.rotary import Rotary
 from ginrail.layers.dense import FAN_IN, Dense
 from ginrail.layers.dropout import active_rate
+from ginrail.layers.norms import LayerNorm, RMSNorm
 from ginrail.layers.positions import positions, positions_in_documents, require_documents
 
 
@@ -100,7 +109,7 @@ class SelfAttention:
         q, k, v = self._project(x, where if restarted is None else restarted)
         rate = active_rate("attention_dropout_rate", self.pattern.dropout)
         require_splittable(self.pattern)
-        structure().heads.add(self.n_heads)
+        structure().divided.add(Divided(self.n_heads, "heads", (SEQUENCE, TENSOR)))
         structure().patterns[current_frame().scope.path] = self.pattern, q.shape[2:]
 
         def attend(q: jax.Array, v: jax.Array, *rest: Any) -> jax.Array:
@@ -117,14 +126,18 @@ class SelfAttention:
 
         heads = math.lcm(v.shape[2], sequence_parts())
         arrays = q, *(with_heads(y, heads) for y in (v, k) if y is not None)
-        y = on_whole_sequences(attend, arrays, mask)
+        if is_splittable(self.pattern) or tensor_parts() == 1:
+            with in_slices(by_heads=True):
+                y = on_whole_sequences(attend, arrays, mask)
+        else:
+            y = _own_heads(attend(*(joined(x, 2) for x in arrays), mask))
         output = Dense(features, self.bias == "all", self.output_init, FROM_HEADS, "hidden")
-        return child("output", output)(y.reshape(batch, length, -1))
+        return child("output", output).from_slice(y.reshape(batch, length, -1))
 
     def _project(
         self, x: jax.Array, where: jax.Array
     ) -> tuple[jax.Array, jax.Array | None, jax.Array]:
-        """There are no keys if the pattern takes them from the queries."""
+        """This device's heads. There are no keys if the pattern takes them from the queries."""
         d_head = head_size(x.shape[-1], self.n_heads, self.d_head)
         kv_heads = self.n_kv_heads or self.n_heads
         if self.n_heads % kv_heads:
@@ -132,14 +145,22 @@ class SelfAttention:
                 f"n_kv_heads is {kv_heads}, but must divide n_heads, which is {self.n_heads}."
             )
 
-        def project(name: str, heads: int) -> jax.Array:
+        x, parts = shared(x, compute_dtype()), tensor_parts()
+
+        def project(name: str, heads: int, norm: Layer | None = None) -> jax.Array:
             dense = Dense(heads * d_head, self.bias != "none", self.init, TO_HEADS, "hidden")
-            return child(name, dense)(x).reshape(*x.shape[:2], heads, d_head)
+            y = child(name, dense).to_slice(x)
+            # A slice may be less than a head, and an unknown norm may read the others.
+            needs_all = heads % parts or type(norm) not in (NoneType, LayerNorm, RMSNorm)
+            if is_joined := parts > 1 and needs_all:
+                y = joined(y, -1, dense.features)
+            y = y.reshape(*x.shape[:2], -1, d_head)
+            if norm is not None:
+                y = child(f"{name}_norm", norm)(y).astype(y.dtype)
+            return _own_heads(y) if is_joined else y
 
         def positioned(name: str, heads: int) -> jax.Array:
-            y = project(name, heads)
-            if self.qk_norm is not None:
-                y = child(f"{name}_norm", self.qk_norm)(y).astype(y.dtype)
+            y = project(name, heads, self.qk_norm)
             rotary = self.rotary if isinstance(self.rotary, Rotary) else Rotary()
             return rotary(y, where) if self.rotary else y
 
@@ -147,6 +168,11 @@ class SelfAttention:
         if self.pattern.shares_keys:
             return q if self.scale is None else q * (self.scale * d_head**0.5), None, v
         return q * (self.scale or d_head**-0.5), positioned("key", kv_heads), v
+
+
+def _own_heads(x: jax.Array) -> jax.Array:
+    """Of all heads. Devices whose queries share a key head each take a copy of it."""
+    return own_slice(with_heads(shared(x), math.lcm(x.shape[2], tensor_parts())), 2)
 
 
 def head_size(features: int, n_heads: int, d_head: int | None) -> int:

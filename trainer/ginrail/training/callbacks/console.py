@@ -1,19 +1,22 @@
 """What the person at the terminal sees. All of it goes to stderr, from one host."""
 
 import contextlib
+import math
 import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
+from ginrail.base.axes import MODEL_AXES
 from ginrail.base.bookmarks import Bookmark
 from ginrail.base.breakdowns import is_of_breakdown
 from ginrail.base.direction import SUBSET
 from ginrail.data.datasets.reader import Bookmarks, Reader
 from ginrail.parallel import hosts
+from ginrail.parallel.mesh import MeshShape
 from ginrail.parallel.messages import describe_devices, say
 from ginrail.runs.lazy import bytes_per_device
 from ginrail.runs.state import without_companions
@@ -90,11 +93,10 @@ def _rates(options: Options, first: int) -> str:
     return f"a learning rate of {start if start == peak == end else shape}"
 
 
-def describe_mesh(shape: Sequence[int], sharded: bool) -> str:
-    replicas, shards, sequence = shape
-    groups = f" in {replicas} groups of {shards * sequence}" if replicas > 1 else ""
-    split = f", each sequence on {sequence}" if sequence > 1 else ""
-    return (f"sharded{groups}" if sharded else "replicated") + split
+def describe_mesh(shape: MeshShape, sharded: bool) -> str:
+    groups = f" in {shape.replicas} groups of {math.prod(shape[1:])}" if shape.replicas > 1 else ""
+    phrases = (MODEL_AXES[axis].phrase.format(size) for axis, size in shape.model_axes.items())
+    return ", ".join([f"sharded{groups}" if sharded else "replicated", *phrases])
 
 
 def describe_bytes(count: float) -> str:

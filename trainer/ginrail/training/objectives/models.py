@@ -11,13 +11,14 @@ import jax
 import jax.numpy as jnp
 
 from ginrail.base.errors import UsageError
-from ginrail.base.user_code import explained
+from ginrail.base.user_code import explained, is_our_module
 from ginrail.core import Layer, terms
 from ginrail.core.capabilities import HasHead, features_and_head
 from ginrail.core.frame import Scope, current_frame, entered
 from ginrail.core.log_probs import chunked_log_probs
 from ginrail.core.sequences import is_splittable, require_splittable
 from ginrail.core.shards import moved
+from ginrail.core.slices import is_sliceable, logits_of, sliceable, whole
 from ginrail.core.structure import observed_structure, structure
 from ginrail.core.transforms.chunks import sum_chunks
 from ginrail.data.loading.batches import Batch
@@ -50,7 +51,13 @@ class StepModel:
         require_splittable(self._layer)
         scope = Scope()
         features, head = self._call(scope, features_and_head, self._layer, *inputs)
-        return features, lambda x: self._call(copy.deepcopy(scope), head, x)
+
+        def called(x: Any) -> Any:
+            return self._call(copy.deepcopy(scope), head, x)
+
+        # Another's head may go on to compare its logits, as a softmax does.
+        author = getattr(getattr(self._layer, "features_and_head", None), "__module__", "")
+        return features, sliceable(called) if is_our_module(author) else called
 
     def log_probs(self, inputs: Sequence[Any], targets: jax.Array) -> jax.Array:
         """The log-probability of each of the `targets` [batch, length], for a tuple of `inputs`.
@@ -70,7 +77,7 @@ class StepModel:
         features, head = self.features_and_head(*batch.inputs)
 
         def of_chunk(chunk: Any) -> tuple[jax.Array, dict[str, Total]]:
-            totals = _applied(metrics, head(chunk[0]), *chunk[1:])
+            totals = _applied(metrics, logits_of(head, chunk[0]), *chunk[1:])
             return totals["loss"][0] if "loss" in totals else jnp.float32(0), totals
 
         loss, totals = sum_chunks(of_chunk, (features, batch.target, batch.mask), self._chunk_size)
@@ -162,8 +169,7 @@ def _applied(
     structure().output = jax.eval_shape(lambda: output)
     for name, metric in metrics.items():
         with explained("The loss fails" if name == "loss" else f"The metric '{name}' fails"):
-            total = metric(
-                output if name == "loss" else jax.lax.stop_gradient(output), target, mask
-            )
+            given = output if is_sliceable(metric) else whole(output)
+            total = metric(given if name == "loss" else jax.lax.stop_gradient(given), target, mask)
         totals[name] = checked_total(name, total)
     return totals

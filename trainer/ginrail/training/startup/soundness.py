@@ -10,7 +10,7 @@ from ginrail.data.loading.batches import Batch
 from ginrail.layers.attention.documents import leak_in
 from ginrail.optim import mup
 from ginrail.optim.wrappers import is_schedule_free
-from ginrail.parallel.mesh import Workload
+from ginrail.parallel.mesh import Workload, sizes_in
 from ginrail.parallel.messages import say, warn
 from ginrail.training.nontrainable import Nontrainable
 from ginrail.training.objectives.preparing import Preparation
@@ -32,7 +32,7 @@ def require_soundness(options: Options, steps: CompiledSteps, batch: Batch) -> W
         traced.variables.constants,
     )
     workload = _workload(options, steps, batch)
-    workload.require_divided(options.replicas, options.sequence_parallel)
+    workload.require_divided(sizes_in(options))
     is_packed = spec_of(options.data).is_packed
     leak = leak_in(traced.structure.patterns, workload.length) if is_packed else None
     if options.step_version == 1:
@@ -56,7 +56,7 @@ def require_later_stages(
                 start = reader.turned(stage._replace(weights=(), drawn=0))
                 batch = prepare(next(reader.read(start, shard))[0], shard=shard)
             workload = _workload(options, steps, batch)._replace(batch_size=stage.batch_size)
-            workload.require_divided(options.replicas, options.sequence_parallel)
+            workload.require_divided(sizes_in(options))
             is_packed = spec_of(options.data).is_packed and options.step_version > 1
             if is_packed and (leak := leak_in(steps.traced.structure.patterns, workload.length)):
                 raise UsageError(f"{leak}, or set the data's pack = False.")
@@ -81,7 +81,7 @@ def _workload(options: Options, steps: CompiledSteps, batch: Batch) -> Workload:
         microbatches=options.microbatches,
         # Shorter batches are padded to divide.
         length=(not spec.stages and spec.length) or math.prod(max(lengths)),
-        heads=steps.traced.structure.heads,
+        divided=steps.traced.structure.divided,
     )
 
 

@@ -9,18 +9,16 @@ import numpy as np
 from ginrail.data.loading.batches import Batch
 from ginrail.data.loading.sources import HostShard
 from ginrail.parallel.layouts import OnMesh, Replicated
-from ginrail.parallel.mesh import MeshShape
+from ginrail.parallel.mesh import MeshShape, sizes_in
 from ginrail.training.step.options import StepOptions
 
 
 class Feeder:
     def __init__(self, options: StepOptions, devices: Sequence[Any]) -> None:
         self._batch_size, self._microbatches = options.batch_size, options.microbatches
-        self.mesh_shape = MeshShape.of(
-            len(devices), options.sharded, options.replicas, options.sequence_parallel
-        )
+        self.mesh_shape = MeshShape.of(len(devices), options.sharded, sizes_in(options))
         # pmap takes no options for the compiler.
-        is_plain = not (options.sharded or options.deterministic) and self.mesh_shape.sequence == 1
+        is_plain = not (options.sharded or options.deterministic or self.mesh_shape.model_axes)
         self.layout = (
             Replicated(devices)
             if is_plain

@@ -13,13 +13,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from ginrail.base.axes import FSDP, TENSOR
 from ginrail.base.errors import UsageError, first_line
 from ginrail.core.frame import ByPath
 from ginrail.optim.groups import ParameterGroups
 from ginrail.optim.tensors import PerTensor, described, spreader
 from ginrail.optim.wrappers import is_injected, states_in, with_injected
 from ginrail.parallel.layouts import Layout
-from ginrail.parallel.mesh import FSDP
 
 Hyperparameters = Mapping[str, Any]
 
@@ -107,22 +107,23 @@ def _by_layer(
     """`function(x)`. Mapped over a stack whose layers are each cut over the devices, those trade
     their parts for whole layers, and back. The compiler would have each gather the whole stack."""
     each, has_experts = jax.vmap(function), described(path).has_experts
-    parts = math.prod(layout.mesh.shape.get(axis, 1) for axis in FSDP)
+    over, names = (*FSDP, TENSOR), described(path).axes[-x.ndim :]
+    parts = math.prod(layout.mesh.shape.get(axis, 1) for axis in over)
 
     @jax.custom_batching.custom_vmap
     def of_stack(stack: jax.Array) -> jax.Array:
-        cut = layout.shardings(stack, {}, stacked=True)
+        cut = layout.sharding(stack, names, stacked=True)
         if len(stack) == 1 or cut.is_fully_replicated:
             return each(stack)
         filler = [(0, -len(stack) % parts)] + [(0, 0)] * x.ndim
         padded = jax.lax.with_sharding_constraint(jnp.pad(stack, filler), cut)
-        spec = jax.P(FSDP)
+        spec = jax.P(over)
         done = jax.shard_map(each, mesh=layout.mesh, in_specs=spec, out_specs=spec)(padded)
         return jax.lax.with_sharding_constraint(done, cut)[: len(stack)]
 
     @of_stack.def_vmap
     def _(count: int, _: Any, stacks: jax.Array) -> tuple[jax.Array, bool]:
-        if has_experts and stacks.shape[1] == 1 and count % parts == 0:
+        if has_experts and stacks.shape[1] == 1 and count % parts == 0 and layout.tensor_parts == 1:
             return jax.vmap(each)(stacks), True  # Each device has whole experts already.
         return of_stack(stacks.reshape(-1, *x.shape)).reshape(stacks.shape), True
 

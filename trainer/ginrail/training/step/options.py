@@ -38,6 +38,7 @@ class StepOptions:
     sharded: bool
     replicas: int
     sequence_parallel: int
+    tensor_parallel: int
     attention_kernel: Kernel
     splash_block_size: int
     deterministic: bool

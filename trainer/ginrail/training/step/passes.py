@@ -85,7 +85,11 @@ class Passes:
     ) -> None:
         self._options, self._layout = options, layout
         self._scored = Scored(
-            options, sequence_axis=layout.sequence_axis, kernels=kernels, byte_counts=byte_counts
+            options,
+            sequence_axis=layout.sequence_axis,
+            is_sliced=layout.tensor_parts > 1,
+            kernels=kernels,
+            byte_counts=byte_counts,
         )
         self._is_outdated = options.step_version == 1
         self._train_metrics = options.metrics if options.train_metrics else {}
@@ -105,7 +109,9 @@ class Passes:
         is_divided = len(self._layout.devices) > 1 or self._options.microbatches > 1
         if not is_divided and not (reports and mode == "train"):
             return []
-        on_one_device = replace(self._scored, frozen_state=frozen, sequence_axis=None, kernels=None)
+        on_one_device = Scored(
+            self._options, frozen_state=frozen, byte_counts=self._scored.byte_counts
+        )
         objective = transform(on_one_device, jnp.dtype(self._options.precision))
         return find_poolings(objective, variables, batch, mode, frozen)
 
@@ -123,7 +129,7 @@ class Passes:
 
             zeros = _zeros(metrics, variables)
             totals, _ = self._accumulate(microbatch, zeros, {}, inputs, batch, is_undivided)
-            return {}, jax.lax.psum(totals, axes)
+            return {}, self._layout.summed(totals)
 
         return self._layout.per_device(on_device)(variables, inputs, batch)[1]
 
@@ -140,7 +146,7 @@ class Passes:
                 return apply(variables, key, batch, first_example=first, axis_name=axes)[0], state
 
             totals, _ = self._accumulate(microbatch, zeros, {}, inputs, batch, False)
-            return {}, jax.lax.psum(totals, axes)
+            return {}, self._layout.summed(totals)
 
         return self._layout.per_device(on_device)(variables, inputs, batch)[1]
 
@@ -184,7 +190,7 @@ class Passes:
 
         zeros = jax.tree.map(jnp.zeros_like, params), _zeros(self._train_metrics, variables)
         sums, state = self._in_turn(traced, of_microbatch, zeros, variables, inputs, batch)
-        return sums[0], (jax.lax.psum(sums[1], self._layout.axes), state)
+        return sums[0], (self._layout.summed(sums[1]), state)
 
     def _scales_of_added_losses(
         self, traced: Traced, variables: Variables, inputs: StepInputs, batch: Batch
@@ -194,7 +200,7 @@ class Passes:
             return {}
         # Weights rarely depend on the model's output, so the compiler drops the rest of this pass.
         totals, _ = self._forward(traced, variables, inputs, batch)
-        own, theirs = jax.lax.psum((totals["loss"][1], totals[names[0]][1]), self._layout.axes)
+        own, theirs = self._layout.summed((totals["loss"][1], totals[names[0]][1]))
         return dict.fromkeys(names, own / jnp.where(theirs == 0, 1, theirs))
 
     def _forward(

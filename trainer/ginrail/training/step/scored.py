@@ -8,7 +8,7 @@ import jax
 from ginrail.base.errors import UsageError
 from ginrail.base.user_code import explained
 from ginrail.core import is_initializing, terms
-from ginrail.core.frame import SequenceSplit, Training, current_frame, for_device
+from ginrail.core.frame import SequenceSplit, TensorSplit, Training, current_frame, for_device
 from ginrail.core.sequences import require_splittable
 from ginrail.data.loading.batches import Batch
 from ginrail.generation.likelihood import group_totals
@@ -38,6 +38,8 @@ class Scored:
     frozen_state: frozenset[str] = frozenset()
     # The mapped axis over which sequences are split.
     sequence_axis: str | None = None
+    # Whether each layer is divided over the tensor axis.
+    is_sliced: bool = False
     kernels: Kernels | None = None
     byte_counts: ByteCounts | None = None
 
@@ -69,6 +71,8 @@ class Scored:
             lora.install(options.lora)
         if self.sequence_axis and not is_initializing():
             frame.sequence = SequenceSplit(self.sequence_axis, batch.target.shape[1])
+        if self.is_sliced and not is_initializing():
+            frame.tensor = TensorSplit()
 
     @property
     def _chunk_size(self) -> int:
