@@ -1,8 +1,8 @@
 """A pretrained model beside transformers: a LoRA step, decoding and prefill, all in float32.
 
-usage: scripts/run python scripts/benchmarks/pretrained.py PYTHON_WITH_TORCH_AND_PEFT [ROUNDS]
-The model must be in the Hugging Face cache. Each measurement has a process of its own,
-and the two sides take turns.
+usage: scripts/run python scripts/benchmarks/pretrained.py PYTHON_WITH_TORCH_AND_PEFT [ROUNDS [JOB]]
+A job is lora, generation or batch. The model must be in the Hugging Face cache. Each measurement
+has a process of its own, and the two sides take turns.
 """
 
 import json
@@ -20,6 +20,8 @@ from processes import HUGE_PAGES, timed
 MODEL, VOCABULARY = "HuggingFaceTB/SmolLM2-135M-Instruct", 49152
 BATCH, LENGTH, STEPS = 4, 128, 5
 PROMPT, NEW_TOKENS = 1000, 32
+# Of a batch's prompts: the model's chat template around a short question.
+LENGTHS = range(33, 65)
 
 
 def tokens(*shape: int) -> np.ndarray:
@@ -43,6 +45,15 @@ def generation(generate: Callable[[int, int], Any]) -> dict[str, float]:
         "a token": (median_seconds(lambda: generate(16, 1 + NEW_TOKENS)) - first) / NEW_TOKENS,
         "the first token": median_seconds(lambda: generate(PROMPT, 1)),
     }
+
+
+def batch(generate: Callable[[list[list[int]], int], Any]) -> dict[str, float]:
+    """`generate(prompts, new tokens)` samples at temperature 1, as TRL's GRPO does."""
+    prompts = [row[:n].tolist() for row, n in zip(tokens(32, 64), LENGTHS, strict=True)]
+    generate(prompts, 2)
+    start = time.perf_counter()
+    generate(prompts, NEW_TOKENS)
+    return {f"{NEW_TOKENS} tokens for 32 prompts": time.perf_counter() - start}
 
 
 def our_lora() -> dict[str, float]:
@@ -79,17 +90,32 @@ def their_lora() -> dict[str, float]:
 
 
 def our_generation() -> dict[str, float]:
-    from ginrail.core import transform
-    from ginrail.decoding import Decoder, Sampler, generate
-    from ginrail.huggingface.families import model_of
-    from ginrail.huggingface.importing import fetch_config
+    from ginrail.decoding import Sampler
     from ginrail.inference import load
 
-    model = transform(model_of(MODEL, fetch_config(f"hf:{MODEL}").config))
-    variables = load(f"hf:{MODEL}").variables
-    # The sizes of cache that `ginrail sample` takes for these prompts.
-    decoders = {16: Decoder(model, variables, 512), PROMPT: Decoder(model, variables, 1024)}
-    return generation(lambda n, more: generate(decoders[n], [tokens(n).tolist()], more, Sampler(0)))
+    model = load(f"hf:{MODEL}")
+    return generation(lambda n, more: model.sample([tokens(n)], more, Sampler(0)))
+
+
+def our_batch() -> dict[str, float]:
+    from ginrail.decoding import Sampler
+    from ginrail.inference import load
+
+    model = load(f"hf:{MODEL}")
+    return batch(lambda prompts, more: model.sample(prompts, more, Sampler()))
+
+
+def their_batch() -> dict[str, float]:
+    import torch
+
+    model = their_model().eval()
+
+    def generate(prompts: list[list[int]], more: int) -> Any:
+        x = torch.tensor([[0] * (max(LENGTHS) - len(row)) + row for row in prompts])
+        settings = {"do_sample": True, "top_k": 0, "eos_token_id": None}
+        return model.generate(x, attention_mask=(x != 0).long(), max_new_tokens=more, **settings)
+
+    return batch(generate)
 
 
 def their_generation() -> dict[str, float]:
@@ -160,11 +186,11 @@ def write_2_gb(folder: str) -> dict[str, float]:
     return {}
 
 
-def compared(python: str, rounds: int) -> Iterator[str]:
+def compared(python: str, rounds: int, only: list[str]) -> Iterator[str]:
     def ours(*arguments: str, **environment: str) -> Any:
         return timed(sys.executable, __file__, *arguments, **HUGE_PAGES, **environment)
 
-    for job in ("lora", "generation"):
+    for job in only or ("lora", "generation", "batch"):
         pairs = [
             (ours(f"our_{job}"), timed(python, __file__, f"their_{job}")) for _ in range(rounds)
         ]
@@ -174,6 +200,8 @@ def compared(python: str, rounds: int) -> Iterator[str]:
                 f"{a:.3g} s against {b:.3g} s, {b / a:.2f}x" for a, b in seconds
             )
         yield f"{job}, peak MiB: " + "; ".join(f"{a.mib:.0f} against {b.mib:.0f}" for a, b in pairs)
+    if only:
+        return
     yield f"a Reformer on 2,000 tokens, in seconds: {ours('reformer_prefill').output}"
     with tempfile.TemporaryDirectory() as folder:
         timed(python, __file__, "write_2_gb", folder)
@@ -185,5 +213,5 @@ if __name__ == "__main__":
     if sys.argv[1] in globals():
         print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
     else:
-        for line in compared(sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else 2):
+        for line in compared(sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else 2, sys.argv[3:]):
             print(line, flush=True)

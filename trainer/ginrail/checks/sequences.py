@@ -82,11 +82,11 @@ def decoding(subject: ModelUnderTest, seed: int) -> str:
     # Later inputs, such as the numbers of packed documents, have no part in decoding.
     source, tokens = inputs[:index], inputs[index]
     full = subject.outputs(seed, inputs[: index + 1])[:, :DECODED_TOKENS]
-    decoder, steps = Cached(subject.model, subject.variables(seed), tokens.shape[1]), []
+    decoder, variables, steps = Cached(subject.model, tokens.shape[1]), subject.variables(seed), []
     try:
-        cache = decoder.start(len(tokens), *source)
+        cache = decoder.start(variables, len(tokens), *source)
         for column in tokens.T[:DECODED_TOKENS]:
-            logits, cache = decoder.step(cache, column)
+            logits, cache = decoder.step(variables, cache, column)
             steps.append(logits)
     except UsageError as error:  # A layer's own word that it has no cache.
         raise NotApplicable(f"the model doesn't decode ({first_line(error)})") from None

@@ -11,6 +11,7 @@ from ginrail.base.errors import UsageError
 from ginrail.base.ranges import Count, NonNegative, check_fields
 from ginrail.decoding.cached import rows_of
 from ginrail.decoding.decoder import Decoder
+from ginrail.decoding.placement import on_host
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def beam_search(
     copies = np.repeat(range(len(prompts)), beams.width)
     logits, cache = rows_of(decoder.prefill(prompts, *source), copies)
     while True:
-        log_probs = np.asarray(jax.nn.log_softmax(logits)).reshape(len(prompts), beams.width, -1)
+        log_probs = on_host(jax.nn.log_softmax(logits)).reshape(len(prompts), beams.width, -1)
         parents = np.stack([s.advance(x) for s, x in zip(searches, log_probs, strict=True)])
         if all(search.is_done for search in searches):
             break

@@ -103,7 +103,7 @@ class LanguageModel:
         )
         if size not in self._decoders:
             # A user's model may take only the length that it was trained at.
-            fits = is_shipped(self._model.layer) or Probe(self._model, variables, ()).takes(size)
+            fits = is_shipped(self._model.layer) or Probe(self._model).takes(variables, size)
             self._decoders[size] = Decoder(self._model, variables, size if fits else self._context)
         self._decoders[size] = self._decoders[size].with_variables(variables)
         return self._decoders[size]

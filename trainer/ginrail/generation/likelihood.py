@@ -70,8 +70,8 @@ class Likelihoods:
         widths = 2 ** np.ceil(np.log2(np.maximum(lengths, least))).astype(int)
         widths = np.minimum(widths, self.context)
         if not is_shipped(self.model.layer):  # It may take only the length that it was trained at.
-            takes = Probe(self.model, self.variables, ()).takes
-            refused = [width for width in set(widths.tolist()) if not takes(width)]
+            takes = Probe(self.model).takes
+            refused = [x for x in set(widths.tolist()) if not takes(self.variables, x)]
             widths[np.isin(widths, refused)] = self.context
         for width in np.unique(widths).tolist():
             members = np.flatnonzero(widths == width)
