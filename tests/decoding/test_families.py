@@ -10,7 +10,7 @@ from ginrail.core import transform
 from ginrail.decoding import Beams, Decoder, Sampler, beam_search, generate
 from ginrail.layers import GRU, LSTM, NTM
 from ginrail_models import RecurrentLM, TransformerLM, Translator
-from support.checks import assert_close, random_variables, slow
+from support.checks import assert_close, picked, random_variables, slow
 
 SIZES = {"vocab_size": 4, "d_model": 8, "d_ff": 8, "n_layers": 2, "n_heads": 2}
 TOKENS = np.random.default_rng(0).integers(4, size=(2, 11), dtype=np.int32)
@@ -37,10 +37,10 @@ def assert_decodes_as_the_full_pass(decoder, logits, *source):
 
 
 def drawn_by_full_passes(logits, prompt, count, seed):
-    text, rng = np.zeros_like(TOKENS), np.random.default_rng(seed)
+    text = np.zeros_like(TOKENS)
     text[0, : len(prompt)] = prompt
     for at in range(len(prompt), len(prompt) + count):
-        text[0, at] = Sampler().pick(np.asarray(logits(text))[0, at - 1], rng)
+        text[0, at] = picked(np.asarray(logits(text))[0, at - 1], seed, at - len(prompt))
     return text[0, len(prompt) : at + 1].tolist()
 
 

@@ -1,7 +1,7 @@
 """Models whose caches, if they have any, don't give the logits of a full pass."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from ginrail.decoding import Beams, Decoder, Sampler, beam_search, generate
 from ginrail.decoding.full_passes import FullPasses
 from ginrail.layers import GRU, Dense, Embedding, LearntPositions, Normal
 from ginrail_models import TransformerLM
-from support.checks import KEY
+from support.checks import KEY, picked
 
 LENGTH = 8
 
@@ -63,10 +63,10 @@ def built(layer, *source, capacity=LENGTH, length=LENGTH):
 
 
 def drawn_by_full_passes(apply, prompt, count, seed, pads=True):
-    text, rng = list(prompt), np.random.default_rng(seed)
-    for _ in range(count):
+    text = list(prompt)
+    for position in range(count):
         logits, _ = apply(np.int32([text + [0] * (LENGTH - len(text)) * pads]))
-        text.append(Sampler().pick(np.asarray(logits)[0, len(text) - 1], rng))
+        text.append(picked(np.asarray(logits)[0, len(text) - 1], seed, position))
     return text[len(prompt) :]
 
 
@@ -104,6 +104,26 @@ def test_a_user_s_model_with_an_exact_cache_uses_it(monkeypatch):
     monkeypatch.setattr(FullPasses, "__init__", lambda *_: pytest.fail("It took full passes."))
     decoder, apply = built(Model(GRU(6)))
     assert generate(decoder, [[1]], 5, Sampler()) == [drawn_by_full_passes(apply, [1], 5, 0)]
+
+
+@pytest.mark.slow
+def test_a_user_s_cache_is_judged_again_for_new_weights_with_no_new_trace():
+    traces = []
+
+    def middle(x):
+        traces.append(x.shape)
+        return child("gru", GRU(6))(x) + param("gate", (), Normal(1.0)) * x.cumsum(1)
+
+    model = transform(Model(middle))
+    variables = jax.jit(model.init)(KEY, np.zeros((1, LENGTH), np.int32))
+    decoder, counts = Decoder(model, variables, LENGTH), []
+    apply = jax.jit(model.apply)
+    for gate in (0, 2, 0, 3):
+        own = replace(variables, params=variables.params | {"middle/gate": jnp.float32(gate)})
+        expected = drawn_by_full_passes(functools.partial(apply, own, None), [1], 5, 0)
+        assert generate(decoder.with_variables(own), [[1]], 5, Sampler()) == [expected]
+        counts.append(len(traces))
+    assert counts[0] < counts[1] == counts[3]
 
 
 @pytest.mark.parametrize(

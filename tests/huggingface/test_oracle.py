@@ -17,7 +17,7 @@ from ginrail.training import Trainer
 from ginrail_models import DecoderLM, TransformerLM
 from support import samples
 from support.commands import command
-from support.pretrained import write_chats, write_tokenizer
+from support.pretrained import write_chats, write_llama, write_tokenizer
 from support.sandbox import not_fetched, oracle
 
 pytestmark = [pytest.mark.slow, pytest.mark.oracle]
@@ -128,6 +128,26 @@ def test_a_published_model_gives_the_same_logits_ids_and_replies(tmp_path, name)
         assert ours.generate(prompt, 30, Sampler(0)) == tokenizer.decode(
             reply, skip_special_tokens=True
         )
+
+
+def test_a_batch_is_penalised_and_drawn_as_by_transformers(tmp_path):
+    torch = oracle("torch")
+    ours, theirs = load(write_llama(tmp_path / "model")), opened(tmp_path / "model")
+    prompts = [[5, 6, 7, 5], [9], [200, 100, 50, 25, 12, 6]]
+
+    def generated(prompt, count, **settings):
+        settings |= {"max_new_tokens": count, "eos_token_id": None, "repetition_penalty": 1.7}
+        return theirs.generate(torch.tensor([prompt]), return_dict_in_generate=True, **settings)
+
+    found = [x.tokens for x in ours.sample(prompts, 20, Sampler(0, repetition_penalty=1.7))]
+    assert found == [generated(x, 20).sequences[0, len(x) :].tolist() for x in prompts]
+    settings = {"temperature": 0.7, "top_k": 30, "top_p": 0.8}
+    (scores,) = generated(prompts[0], 1, do_sample=True, output_scores=True, **settings).scores
+    expected = 4000 * scores[0].softmax(0).numpy()
+    drawn = ours.sample(prompts[:1] * 4000, 1, Sampler(**settings, repetition_penalty=1.7))
+    counts = np.bincount([x.tokens[0] for x in drawn], minlength=len(expected))
+    assert ((counts > 0) == (expected > 0)).all() and np.count_nonzero(counts) > 3
+    assert (abs(counts - expected) <= 4 * np.sqrt(expected)).all()
 
 
 SMALL = DecoderLM(30, 16, 24, 2, 4, 2, init_stddev=0.3)

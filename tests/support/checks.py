@@ -49,6 +49,11 @@ def random_like(params):
     return {path: np.float32(rng.normal(0, 0.5, x.shape)) for path, x in params.items()}
 
 
+def picked(logits, seed, position):
+    """What a plain Sampler draws from a small vocabulary."""
+    return int(jax.random.categorical(jax.random.fold_in(jax.random.key(seed), position), logits))
+
+
 def slow(*values):
     """A case of `parametrize` that only CI runs."""
     return pytest.param(*values, marks=pytest.mark.slow)

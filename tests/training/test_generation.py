@@ -1,7 +1,6 @@
 """Scores and samples of what a model generates during training."""
 
 import json
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -131,13 +130,6 @@ def test_running_text_is_sampled_and_not_scored(tmp_path):
     train(tmp_path, *MICRO, Trainer__callbacks="[@Samples()]", Samples__prompts="['The ']")
     expected = "The " + load(tmp_path).generate("The ", 100, Sampler(0.8))
     assert (tmp_path / "samples/20-sample_0.txt").read_bytes().decode() == expected
-
-
-def test_on_several_hosts_samples_that_can_t_fit_are_refused_at_the_start(tmp_path, monkeypatch):
-    monkeypatch.setattr(generation, "hosts", SimpleNamespace(is_alone=lambda: False, anyone=bool))
-    monkeypatch.setattr(generation, "memory_bytes", lambda _: 2**16)  # The state alone fits.
-    said = train(tmp_path, *MICRO, status=2, Trainer__callbacks="[@Samples()]").stderr
-    assert "Samples needs all the weights on one device" in said and "Compiling" not in said
 
 
 def test_a_flow_s_images_are_logged(tmp_path):

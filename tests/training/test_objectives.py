@@ -136,7 +136,7 @@ class Rollouts(Objective):
     def prepare(self, batch, model):
         assert batch.features["word"].tolist() == list("abcd")
         prompts = np.repeat(batch.inputs[0][:, :2], 2, 0)
-        drawn = np.reshape(model.sample(prompts, 6), (4, 2, 6))
+        drawn = np.reshape([x.tokens for x in model.sample(prompts, 6)], (4, 2, 6))
         self.seen.append(drawn)
         likeliest = model.predict(*batch.inputs).argmax(-1)
         return batch._replace(target=drawn[:, 0], features={"likeliest": likeliest})

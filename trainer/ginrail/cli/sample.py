@@ -1,10 +1,12 @@
 """`ginrail sample`."""
 
+import contextlib
 import json
 import re
 import sys
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,25 +20,29 @@ if TYPE_CHECKING:
     from ginrail.decoding import Sampler
     from ginrail.inference import TrainedModel
 
-USAGE = "ginrail sample RUN [--prompt=TEXT | --input=FILE | --output=FILE.png] [--checkpoint=best]"
+USAGE = "ginrail sample RUN [--prompt=TEXT | --input=FILE] [--output=FILE] [--checkpoint=best]"
+_USUAL = "Default: the base model's, or"
 FLAGS = [
     *CHECKPOINT,
     Flag("prompt=TEXT", "The text to continue, translate or classify.", ""),
     Flag("max_tokens=N", "How many tokens to generate.", 256, IntegerParser(0)),
-    Flag("temperature=X", "The sampling temperature. 0 is greedy.", 1.0, FloatParser(0)),
-    Flag("top_k=N", "Sample from the k most likely tokens.", None, IntegerParser(1)),
-    Flag("top_p=X", "Sample from the top tokens with this total probability.", 1.0, FloatParser()),
+    Flag("temperature=X", f"0 is greedy. {_USUAL} 1.", None, FloatParser(0)),
+    Flag("top_k=N", f"Draw from the k likeliest tokens. {_USUAL} 0, all.", None, IntegerParser(0)),
+    Flag("top_p=X", f"Draw from this much of the probability. {_USUAL} 1.", None, FloatParser()),
+    Flag("repetition_penalty=X", f"Over 1, repeats are rarer. {_USUAL} 1.", None, FloatParser()),
     Flag("seed=N", "The same seed gives the same sample.", 0, IntegerParser(0)),
-    Flag("input=PATH", "Lines to translate or classify, or pictures. Else stdin."),
+    Flag("input=PATH", "Prompts, lines to translate or classify, or pictures. - is stdin."),
+    Flag("batch_size=N", "How many of those prompts to decode at once.", 32, IntegerParser(1)),
     Flag("beams=N", "The beam width for translation.", 4, IntegerParser(1)),
     Flag("count=N", "How many images to generate.", 64, IntegerParser(1)),
-    Flag("output=FILE", "The PNG file for those images.", "samples.png"),
+    Flag("output=FILE", "Where images go, else samples.png; or replies to --input, else stdout."),
     Flag("chat", "Reply to --prompt, or to each line, in the chat template."),
     JSON,
 ]
 
+_SAMPLING = "temperature", "top_k", "top_p", "repetition_penalty", "seed"
 _FLAGS_BY_KIND = {
-    "language model": ["prompt", "max_tokens", "temperature", "top_k", "top_p", "seed", "chat"],
+    "language model": ["prompt", "max_tokens", *_SAMPLING, "chat", "input", "batch_size", "output"],
     "translator": ["prompt", "input", "beams"],
     "text classifier": ["prompt", "input"],
     "image classifier": ["input"],
@@ -72,9 +78,13 @@ def printable(text: str) -> str:
 
 
 def _continue(model: "TrainedModel", flags: Any) -> None:
-    from ginrail.decoding import Sampler
-
-    sampler = Sampler(flags.temperature, flags.top_k, flags.top_p, flags.seed)
+    given = {name: flags[name].value for name in _SAMPLING if flags[name].present}
+    sampler = replace(model.sampler, **given | ({"top_k": None} if flags.top_k == 0 else {}))
+    if flags.input:
+        _reply_to_all(model, flags, sampler)
+        return
+    if flags.output or flags["batch_size"].present:
+        raise UsageError("--output and --batch_size are for a file of prompts. Give --input.")
     if flags.chat:
         _converse(model, flags, sampler)
         return
@@ -86,6 +96,26 @@ def _continue(model: "TrainedModel", flags: Any) -> None:
     for piece in pieces:
         print(printable(piece), end="", flush=True)
     print()
+
+
+def _reply_to_all(model: "TrainedModel", flags: Any, sampler: "Sampler") -> None:
+    from tqdm import tqdm
+
+    from ginrail.data.preparation.chats.prompts import requests_in
+    from ginrail.generation.model import json_line, written
+
+    if flags.prompt:
+        raise UsageError("Give either --prompt or --input.")
+    with _input(flags, normalizes=False) as (found, reader):
+        requests = [x for file in found for x in requests_in(file, reader)]
+    if not requests:
+        raise UsageError(f"{flags.input} has no prompts. Give one on each line, or in each record.")
+    requests = [replace(x, is_chat=x.is_chat or flags.chat) for x in requests]
+    rows = model.replies(requests, flags.max_tokens, sampler, batch_size=flags.batch_size)
+    rows = written(rows, flags.output) if flags.output else rows
+    for row in tqdm(rows, "Sampling", len(requests), leave=False, disable=None, unit="prompt"):
+        if not flags.output:
+            tqdm.write(json_line(row))
 
 
 def _converse(model: "TrainedModel", flags: Any, sampler: "Sampler") -> None:
@@ -131,43 +161,52 @@ def _answer(model: "TrainedModel", flags: Any) -> None:
 
 
 def _lines(flags: Any) -> list[str]:
+    if flags.prompt:
+        return flags.prompt.splitlines()
+    with _input(flags) as (found, reader):
+        return [line for file in found for _, line in reader.lines(file)]
+
+
+@contextlib.contextmanager
+def _input(flags: Any, normalizes: bool = True) -> Iterator[tuple[list[Any], Any]]:
+    """The files of --input, or a copy of stdin, and their reader."""
     from ginrail.base.paths import as_path
+    from ginrail.data.formats.files import unpacked_at
     from ginrail.data.formats.text_files import TextReader
     from ginrail.parallel.messages import say, warn
 
-    if flags.prompt:
-        return flags.prompt.splitlines()
-    reader = TextReader("the data's")
+    reader = TextReader("the data's", normalizes=normalizes)
     with tempfile.NamedTemporaryFile(prefix="stdin-") as copy:
         if is_piped := flags.input in (None, "-"):
             if sys.stdin.isatty():
                 say("Type the lines, and then Ctrl-D.")
             copy.write(sys.stdin.buffer.read())
             copy.flush()
-        lines = [line for _, line in reader.lines(as_path(copy.name if is_piped else flags.input))]
+        elif not as_path(flags.input).exists():
+            raise UsageError(f"{flags.input} doesn't exist. Give --input a file, or - for stdin.")
+        yield [as_path(copy.name)] if is_piped else unpacked_at(flags.input), reader
     for note in reader.notes:
         warn(f"{note.partition(' If ')[0]} If that is wrong, save it as UTF-8.")
-    return lines
 
 
 def _draw(model: "TrainedModel", flags: Any) -> None:
     from ginrail.data.formats.pictures import contact_sheet
 
-    if Path(flags.output).exists() and not _is_our_picture(flags.output):
+    output = flags.output or "samples.png"
+    if Path(output).exists() and not _is_our_picture(output):
         raise UsageError(
-            f"{flags.output} exists, and `sample` didn't write it. Give --output another name."
+            f"{output} exists, and `sample` didn't write it. Give --output another name."
         )
-    sheet = contact_sheet(model.draw(flags.count, flags.temperature, flags.seed))
+    temperature = 1.0 if flags.temperature is None else flags.temperature
+    sheet = contact_sheet(model.draw(flags.count, temperature, flags.seed))
     exif = sheet.getexif()
     exif[_SOFTWARE] = "ginrail"
     try:
-        sheet.save(flags.output, exif=exif)
+        sheet.save(output, exif=exif)
     except (OSError, ValueError) as error:
-        raise UsageError(
-            f"Can't write {flags.output}: {first_line(error)}. Name a .png file."
-        ) from None
-    result = {"count": flags.count, "output": flags.output}
-    print(json.dumps(result) if flags.json else f"Wrote {flags.count} images to {flags.output}")
+        raise UsageError(f"Can't write {output}: {first_line(error)}. Name a .png file.") from None
+    result = {"count": flags.count, "output": output}
+    print(json.dumps(result) if flags.json else f"Wrote {flags.count} images to {output}")
 
 
 def _is_our_picture(path: str) -> bool:

@@ -17,7 +17,7 @@ from ginrail.core.capabilities import features_and_head
 from ginrail.core.frame import ByPath, Mode, Prefill, current_frame
 from ginrail.decoding.drawing import Rows, Rule, draw_many
 from ginrail.decoding.halves import Halves
-from ginrail.decoding.placement import by_rows
+from ginrail.decoding.placement import by_rows, in_turn
 
 # The mapped axis, when each row is a batch of one.
 _ROWS = "decoded_rows"
@@ -131,7 +131,7 @@ class Cached:
     def _apply(
         self, layer: Layer, variables: Variables, cache: Cache, *inputs: Any, mode: Mode = "eval"
     ) -> tuple[jax.Array, Cache]:
-        both = replace(variables, state=variables.state | cache.state)
+        both = replace(in_turn(variables), state=variables.state | cache.state)
         logits, new = transform(layer, self._model.dtype).apply(both, None, *inputs, mode=mode)
         state = {path: new.state[path] for path in cache.state}
         return logits[:, 0].astype(jnp.float32), cache._replace(state=state)

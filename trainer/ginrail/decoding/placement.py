@@ -16,8 +16,7 @@ from ginrail.core.shards import Stacked
 
 def by_rows(tree: Any, like: Any) -> Any:
     """Under jit, cuts each array's first axis over as much of the mesh of `like` as divides it."""
-    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(like))
-    if (mesh := next((x for x in meshes if x.size > 1), None)) is None:
+    if (mesh := _mesh_of(like)) is None:
         return tree
     # Along the tensor axis, devices share their rows.
     axes = [axis for axis in mesh.auto_axes if axis != "tensor"]
@@ -30,6 +29,18 @@ def by_rows(tree: Any, like: Any) -> Any:
         return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
 
     return jax.tree.map(cut, tree)
+
+
+def in_turn(variables: Variables) -> Variables:
+    """Under jit on a mesh, each weight as a stack of one. A layer reads from a stack only when its
+    turn comes, where XLA would otherwise gather all shards before the first layer runs."""
+    if _mesh_of(variables) is None:
+        return variables
+    params = {
+        path: x if isinstance(x, Stacked) else Stacked(x[None], (path,))
+        for path, x in variables.params.items()
+    }
+    return replace(variables, params=params)
 
 
 def on_host(x: Any) -> np.ndarray:
@@ -48,3 +59,9 @@ def with_layers_as_views(variables: Variables) -> Variables:
             layers = jax.device_put(list(np.asarray(x.layers)), x.layers.sharding, may_alias=True)
             params |= zip(x.paths, layers, strict=True)
     return replace(variables, params=params)
+
+
+def _mesh_of(tree: Any) -> Any:
+    """None on one device."""
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree))
+    return next((mesh for mesh in meshes if mesh.size > 1), None)

@@ -9,7 +9,6 @@ from ginrail.base.errors import UsageError
 from ginrail.data.datasets.questions import Answer, first_token
 from ginrail.data.tokenizers import prompt_tokens
 from ginrail.decoding import Sampler
-from ginrail.generation.likelihood import can_pack
 from ginrail.inference.model import load
 from ginrail.parallel.messages import warn
 from ginrail.runs.stored import Checkpoint
@@ -38,9 +37,8 @@ class HarnessModel(LM):
         device: Any = None,
     ) -> None:
         super().__init__()
-        self._model = model = load(str(path), checkpoint, bindings, trust_code)
-        self._language, self._context = model._language, model._context
-        self._options = model._options
+        self._model = load(str(path), checkpoint, bindings, trust_code)
+        self._context = self._model.context
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
         answers = [Answer.of(self._model.vocabulary, *request.args) for request in requests]
@@ -50,7 +48,8 @@ class HarnessModel(LM):
                 "can read more, raise its length in `bindings`."
             )
         ends = _ends([x.tokens for x in answers], self._context + 1)
-        log_probs, is_greedy = self._scored(list(map(Answer, ends, (x.count for x in answers))))
+        answers = list(map(Answer, ends, (x.count for x in answers)))
+        log_probs, is_greedy = self._model.likelihoods(answers)
         return list(zip(log_probs.tolist(), is_greedy.tolist(), strict=True))
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
@@ -60,7 +59,8 @@ class HarnessModel(LM):
             for given, scored in get_rolling_token_windows(tokens, first, self._context, 1):
                 owners.append(index)
                 answers.append(Answer(np.array([*given, scored[-1]], np.int32), len(scored)))
-        return np.bincount(np.array(owners, int), self._scored(answers)[0], len(requests)).tolist()
+        log_probs, _ = self._model.likelihoods(answers)
+        return np.bincount(np.array(owners, int), log_probs, len(requests)).tolist()
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
         vocabulary = self._model.vocabulary
@@ -70,23 +70,15 @@ class HarnessModel(LM):
         seeds = range(len(requests))
         return list(map(self._generated, _ends(prompts, self._context), settings, seeds))
 
-    def _scored(self, answers: Sequence[Answer]) -> tuple[np.ndarray, np.ndarray]:
-        options = self._options
-        packs = can_pack(options.model, self._model._spec.is_packed, options.step_version)
-        with options.active():
-            return self._language.likelihoods(self._model.variables, answers, packs)
-
     def _generated(self, prompt: list[int], settings: Any, seed: int) -> str:
         temperature = settings.get("temperature", 1.0) if settings["do_sample"] else 0
-        sampler = Sampler(
-            temperature, settings.get("top_k") or None, settings.get("top_p", 1), seed
-        )
-        text, limit = "", settings["max_gen_toks"]
-        with self._options.active():
-            for piece in self._language.continued(self._model.variables, prompt, limit, sampler):
-                text += piece
-                if stops := [text.index(x) for x in settings["until"] if x and x in text]:
-                    return text[: min(stops)]
+        top_k, top_p = settings.get("top_k") or None, settings.get("top_p", 1)
+        penalty, text = settings.get("repetition_penalty", 1), ""
+        sampler = Sampler(temperature, top_k, top_p, seed, repetition_penalty=penalty)
+        for piece in self._model.continued(prompt, settings["max_gen_toks"], sampler):
+            text += piece
+            if stops := [text.index(x) for x in settings["until"] if x and x in text]:
+                return text[: min(stops)]
         return text
 
 

@@ -16,26 +16,31 @@ from ginrail.base.paths import as_path
 from ginrail.base.patterns import as_list
 from ginrail.base.ranges import checked
 from ginrail.config.runs import config_of
-from ginrail.core import Variables, transform
+from ginrail.core import transform
 from ginrail.core.capabilities import ImageGenerator
 from ginrail.data.datasets import labels
 from ginrail.data.datasets.images import scaled
+from ginrail.data.datasets.questions import Answer
 from ginrail.data.formats import image_files, pictures
 from ginrail.data.formats.text_files import TextReader, tidied
 from ginrail.data.interface import spec_of
+from ginrail.data.loading.batches import Batch
+from ginrail.data.preparation.chats.prompts import Prompt, Request
 from ginrail.data.tokenizers import Vocabulary
 from ginrail.data.tokenizers.interface import vocabulary_of
-from ginrail.decoding import Decoder, Sampler
-from ginrail.generation.language import LanguageModel, Prompt
+from ginrail.decoding import Sampler, stream
+from ginrail.generation.likelihood import Likelihoods, can_pack, group_totals
+from ginrail.generation.model import SCORED_AT_ONCE, BoundModel, Tools
 from ginrail.generation.sentences import equal_batches, padded_batches, translate
 from ginrail.inference.activations import activations_of
 from ginrail.inference.export import write_export, write_for_transformers
 from ginrail.parallel import hosts
 from ginrail.parallel.layouts import OnMesh, Replicated
 from ginrail.parallel.mesh import MeshShape
+from ginrail.runs.base_models import generation_settings
 from ginrail.runs.folder import RunFolder
 from ginrail.runs.state import TrainState
-from ginrail.runs.stored import Checkpoint, StoredRun
+from ginrail.runs.stored import Checkpoint, StoredRun, TooLarge
 from ginrail.training import Trainer
 from ginrail.training.benchmarks import model_context
 from ginrail.training.bindings import Bindings
@@ -58,7 +63,8 @@ def load(
     trust_code: bool = False,
     accept_changes: bool = False,
 ) -> "TrainedModel":
-    """Opens a trained model.
+    """Opens a trained model. Its weights are sharded over this host's devices if the run's were, or
+    if they don't fit one.
 
     Args:
         path: a run folder, an export or `hf:NAME`.
@@ -70,11 +76,11 @@ def load(
     """
     with _options_of(path, bindings, trust_code) as options:
         devices = jax.local_devices()
-        layout = (
-            OnMesh(devices, MeshShape(1, len(devices), 1), True)
-            if options.sharded
-            else Replicated(devices[:1])
-        )
+        if not options.sharded:
+            with contextlib.suppress(TooLarge):
+                run = stored_run(options, Replicated(devices[:1]), checkpoint, accept_changes)
+                return _model_of(options, run)
+        layout = OnMesh(devices, MeshShape(1, len(devices), 1), True)
         return _model_of(options, stored_run(options, layout, checkpoint, accept_changes))
 
 
@@ -113,11 +119,11 @@ def _model_of(options: Options, run: StoredRun) -> "TrainedModel":
     return model
 
 
-class TrainedModel:
+class TrainedModel(BoundModel):
     """A model with its weights and tokenizer, as `load` returns it.
 
     `predict`, `activations` and `export` always apply, and `kind` says which of the other methods
-    do.
+    do. Its attribute `sampler` has the settings of a pretrained base's `generation_config.json`.
 
     Args:
         trainer: a Trainer whose current weights it copies.
@@ -136,13 +142,10 @@ class TrainedModel:
     def _open(self, options: Options, run: StoredRun) -> None:
         self._options, self._spec = options, spec_of(options.data)
         self._config = options.config_file()
-        self._model = transform(options.model, options.precision)
-        self._apply = jax.jit(self._model.apply)
-        self._activations = jax.jit(
-            functools.partial(activations_of, self._model), static_argnums=0
-        )
+        super().__init__(model := transform(options.model, options.precision))
+        self._activations = jax.jit(functools.partial(activations_of, model), static_argnums=0)
         self.step: int = run.record.step
-        self.variables: Variables = run.variables(run.is_averaged(options.ema_decay))
+        self.variables = run.variables(run.is_averaged(options.ema_decay))
         self._run = replace(run, state=TrainState(self.variables))
         with self._options.active():
             ModelSummary.of(options, self._example()).require_weights(self.variables)
@@ -157,15 +160,19 @@ class TrainedModel:
         return _KINDS.get(self._spec.task, "other")
 
     @functools.cached_property
+    def sampler(self) -> Sampler:  # type: ignore[override]
+        return Sampler(**generation_settings(self._options.base_model))
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a language model reads."""
+        self._require("language model")
+        return self._context
+
+    @functools.cached_property
     def vocabulary(self) -> Vocabulary:
         """What turns text into the run's tokens and back."""
         return vocabulary_of(self._spec.tokenizer, self._run.artifacts, self._options.output_dir)
-
-    def predict(self, *inputs: Any) -> Any:
-        """The model's output for a batch, in evaluation mode."""
-        with self._options.active():
-            output, _ = self._apply(self.variables, jax.random.key(0), *map(np.asarray, inputs))
-        return jax.device_get(output)
 
     def activations(self, layers: str | Sequence[str], *inputs: Any) -> dict[str, Any]:
         """The outputs for a batch, by path, of the outermost layers that each pattern covers."""
@@ -177,33 +184,41 @@ class TrainedModel:
         return jax.device_get(found)
 
     def stream(
-        self, prompt: Prompt = "", max_tokens: int = 256, sampler: Sampler | None = None
+        self,
+        prompt: Prompt = "",
+        max_tokens: int = 256,
+        sampler: Sampler | None = None,
+        tools: Tools = (),
     ) -> Iterator[str]:
-        """A continuation as it is drawn. An empty prompt stands for the start of a line.
+        """What `generate` gives for one prompt, as it is drawn. An empty prompt stands for the
+        start of a line."""
+        request = Request.of(prompt, "The prompt", tools)
+        return self.continued(self._tokens_of(request), max_tokens, sampler, request.is_chat)
 
-        A list of messages, each with a 'role' and a 'content', gives the assistant's reply.
-        """
-        with self._options.active():
-            yield from self._language.stream(
-                self.variables, prompt, max_tokens, sampler or Sampler()
-            )
+    def continued(
+        self, tokens: list[int], max_tokens: int, sampler: Sampler | None, is_chat: bool = False
+    ) -> Iterator[str]:
+        with self._active():
+            decoder = self._decoder_for(len(tokens) + max_tokens)
+            drawn = stream(decoder, [tokens], max_tokens, self._stopping(sampler, is_chat))
+            yield from self.vocabulary.decode(token for _, token in drawn)
 
-    def generate(
-        self, prompt: Prompt = "", max_tokens: int = 256, sampler: Sampler | None = None
-    ) -> str:
-        """The whole of what `stream` yields."""
-        return "".join(self.stream(prompt, max_tokens, sampler))
+    def likelihoods(self, answers: Sequence[Answer]) -> tuple[np.ndarray, np.ndarray]:
+        # For the harness: each one's log-probability, and whether greedy decoding gives it.
+        def totals(batches: Iterator[Batch]) -> Iterator[np.ndarray]:
+            key = jax.random.key(0)
+            return (np.asarray(self._totals(self.variables, key, x)[0]) for x in batches)
 
-    def log_probs(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """For each text, the natural log of the probability of each of its tokens but the first."""
-        with self._options.active():
-            return self._language.log_probs(self.variables, texts)
+        model = self.transformed
+        packs = can_pack(model.layer, self._spec.is_packed, self._options.step_version)
+        with self._active():
+            return Likelihoods(model, self.variables, self.context, packs, totals).of(answers)
 
     def translate(self, texts: Sequence[str], beams: int = 4) -> list[str]:
         """The translation of each text, by a search with so many `beams`."""
         self._require("translator")
         with self._options.active():
-            found = translate(self._decoder, self._encoded(texts), beams)
+            found = translate(self.decoder(self._length), self._encoded(texts), beams)
         return [
             "".join(self.vocabulary.decode(tokens)).strip() if text.strip() else ""
             for text, tokens in zip(texts, found, strict=True)
@@ -258,18 +273,19 @@ class TrainedModel:
         with self._options.active():
             write_export(RunFolder(folder), self._options, run, self._example(), self._config)
 
-    @functools.cached_property
-    def _language(self) -> LanguageModel:
-        self._require("language model")
-        return LanguageModel(self._model, self._context, lambda: self.vocabulary)
+    def _active(self) -> contextlib.AbstractContextManager[Any]:
+        return self._options.active()
 
-    @property
+    @functools.cached_property
+    def _totals(self) -> Any:
+        def totals(batch: Batch) -> jax.Array:
+            return group_totals(self._options.model, batch, SCORED_AT_ONCE, batch.target.size)
+
+        return jax.jit(transform(totals, self._options.precision).apply)
+
+    @functools.cached_property
     def _context(self) -> int:
         return model_context(self._options, self._length)
-
-    @functools.cached_property
-    def _decoder(self) -> Decoder:
-        return Decoder(self._model, self.variables, self._length)
 
     @property
     def _length(self) -> int:

@@ -28,6 +28,10 @@ _One = Literal["latest", "best"] | Count
 Checkpoint = _One | list[Count]
 
 
+class TooLarge(UsageError):
+    """The weights don't fit the devices."""
+
+
 @dataclass(frozen=True)
 class StoredRun:
     """One checkpoint's weights, and what they depend on. It needs no model, data or Trainer."""
@@ -77,7 +81,7 @@ class StoredRun:
             remedy = "Use more or larger devices"
             if isinstance(layout, Replicated):
                 remedy += ", with --gin.Trainer.sharded=True to spread them over all"
-            raise UsageError(
+            raise TooLarge(
                 f"The weights take {needed / 2**30:.1f} GiB on each of {len(layout.devices)} "
                 f"device(s), which have {memory / 2**30:.1f}. {remedy}. `ginrail export` needs "
                 "room for only a few arrays."

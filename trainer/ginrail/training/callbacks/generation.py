@@ -1,6 +1,7 @@
 """What a model generates, scored or shown at each evaluation."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from jax.experimental import multihost_utils
 from ginrail.base.direction import SUBSET
 from ginrail.base.errors import UsageError
 from ginrail.base.ranges import Count, Natural, NonNegative, check_fields
-from ginrail.core import Transformed, Variables, transform
+from ginrail.core import transform
 from ginrail.core.capabilities import ImageGenerator
 from ginrail.data.datasets.parallel_text import ParallelText
 from ginrail.data.interface import spec_of
@@ -22,16 +23,15 @@ from ginrail.data.loading.indexed import spread_indices
 from ginrail.data.loading.sources import HostShard
 from ginrail.data.tokenizers import Vocabulary, special_tokens_of
 from ginrail.data.tokenizers.byte_counts import unknown_token
-from ginrail.decoding import Decoder, Sampler, generate
+from ginrail.decoding import Sampler
+from ginrail.decoding.placement import on_host
 from ginrail.generation.scores import text_scores
 from ginrail.generation.sentences import translate
 from ginrail.parallel import hosts
-from ginrail.parallel.hardware import memory_bytes
 from ginrail.parallel.messages import only_warning
-from ginrail.runs.lazy import bytes_per_device
-from ginrail.runs.state import without_companions
 from ginrail.training.callbacks.base import Callback, Loop, Run
 from ginrail.training.held_out import spread
+from ginrail.training.objectives.current_model import CurrentModel
 
 _BATCH = 32
 # In a reference, what the tokenizer has no token for.
@@ -68,7 +68,6 @@ class GeneratedText(Callback):
             )
         if spec.task != "translation":
             _prompts_and_answers(next(self._batches(loop, 1)))
-        _require_room(self, loop)
         vars(self)["_references"] = self._references_in_files(loop)
 
     def on_evaluation(self, run: Run, metrics: Mapping[str, float]) -> None:
@@ -76,16 +75,14 @@ class GeneratedText(Callback):
         spec, model = spec_of(loop.options.data), run.model
         vocabulary = model.vocabulary if spec.tokenizer else None
         ends = special_tokens_of(vocabulary).ends if vocabulary else ()
-        batches, capacity = list(self._batches(loop, self.examples)), spec.length or 0
-        if spec.task != "translation":  # A whole context's cache could take gigabytes.
-            capacity = min(capacity, 2 * max(batch.target.shape[1] for batch in batches))
-        decoder = Decoder(model.transformed, model.on_this_host, capacity)
+        batches = list(self._batches(loop, self.examples))
         if spec.task == "translation":
+            decoder = model.decoder(spec.length or 0)
             sources = [np.trim_zeros(x, "b").tolist() for b in batches for x in b.inputs[0]]
             targets = [target.tolist() for batch in batches for target in batch.target]
             found = list(zip(translate(decoder, sources, self.beams), targets, strict=True))
         else:
-            found = [pair for batch in batches for pair in _continue(decoder, batch, ends)]
+            found = [pair for batch in batches for pair in _continue(model, batch, ends)]
         outputs = [_text(x, vocabulary, ends) for x, _ in found]
         references = vars(self)["_references"] or _decoded([y for _, y in found], vocabulary, ends)
         pairs, scores = (
@@ -159,49 +156,28 @@ class Samples(Callback):
                 "Samples needs a language model or an image generator. For a translator, use "
                 "GeneratedText."
             )
-        _require_room(self, run.loop)
 
     def on_evaluation(self, run: Run, metrics: Mapping[str, float]) -> None:
-        model = run.model
-        variables = model.on_this_host  # All hosts take part in gathering them.
-        if not hosts.is_primary():
-            return
-        with only_warning("sample this model"):
+        with only_warning("sample this model"):  # All hosts take part.
             if spec_of(run.loop.options.data).tokenizer is None:
-                run.add_sample("images", self._images(model.transformed, variables))
+                run.add_sample("images", self._images(run.model))
                 return
-            for index, prompt in enumerate(self.prompts):
-                text = model.generate(prompt, self.max_tokens, Sampler(self.temperature))
-                run.add_sample(
-                    f"sample/{index}", prompt + text if isinstance(prompt, str) else text
-                )
+            texts = run.model.generate(self.prompts, self.max_tokens, Sampler(self.temperature))
+            for index, (prompt, text) in enumerate(zip(self.prompts, texts, strict=True)):
+                shown = prompt + text if isinstance(prompt, str) else text
+                run.add_sample(f"sample/{index}", shown)
 
-    def _images(self, model: Transformed, variables: Variables) -> np.ndarray:
-        layer: Any = model.layer
-        draw = transform(lambda: layer.sample(self.images, self.temperature), model.dtype)
-        return np.hstack(jax.jit(draw.apply)(variables, jax.random.key(0))[0])
-
-
-def _require_room(callback: Callback, loop: Loop) -> None:
-    """One host decodes on its mesh. Several each gather the weights, on one device."""
-    if hosts.is_alone():
-        return
-    weights = jax.tree.leaves(without_companions(loop.state.averaged()))
-    needed = bytes_per_device(loop.state) + sum(x.nbytes for x in weights)
-    memory = memory_bytes(loop.steps.layout.mesh.local_devices)
-    if hosts.anyone(needed > memory):
-        raise UsageError(
-            f"On several hosts, {type(callback).__name__} needs all the weights on one device "
-            f"beside the run's state: {needed / 2**30:.1f} GiB, of {memory / 2**30:.1f}. Drop it "
-            "from Trainer.callbacks, and use `ginrail sample` on a checkpoint."
-        )
+    def _images(self, model: CurrentModel) -> np.ndarray:
+        layer: Any = model.transformed.layer
+        images = functools.partial(layer.sample, self.images, self.temperature)
+        draw = jax.jit(transform(images, model.transformed.dtype).apply)
+        return np.hstack(list(on_host(draw(model.variables, jax.random.key(0))[0])))
 
 
-def _continue(decoder: Decoder, batch: Batch, ends: Sequence[int]) -> Iterator[Any]:
+def _continue(model: CurrentModel, batch: Batch, ends: Sequence[int]) -> Iterator[Any]:
     prompts, answers = _prompts_and_answers(batch)
-    found = generate(
-        decoder, prompts, max(map(len, answers)) * (2 if ends else 1), Sampler(0, stop_tokens=ends)
-    )
+    limit = max(map(len, answers)) * (2 if ends else 1)
+    found = (x.tokens for x in model.sample(prompts, limit, Sampler(0, stop_tokens=ends)))
     # With no end token, an answer is as long as its reference.
     return ((x if y[-1] in ends else x[: len(y)], y) for x, y in zip(found, answers, strict=True))
 

@@ -23,7 +23,7 @@ JSON_LINES = ("jsonl", "ndjson")
 BINARY = (*COLUMNAR, *spreadsheets.ENDINGS)
 ENDINGS = ("csv", "tsv", "json", *JSON_LINES, *BINARY)
 
-_FASTTEXT = "__label__"
+_FASTTEXT, _JSON = "__label__", re.compile(r'(\[\s*)?\{\s*"')
 # Hugging Face's translation data sets keep both sides in this column.
 _TRANSLATION = "translation"
 
@@ -74,14 +74,18 @@ def records(
         return columnar.records(file, choose, keeps_nulls)
     if ending in spreadsheets.ENDINGS:
         return _sheet(file, columns, wanted)
-    start = next(filter(str.strip, reader.chunks(file, 4096)), "").lstrip()
+    start = _start_of(file, reader)
     if ending in JSON_LINES and not re.match(r"\[\s*\{", start):
         return json_files.lines(file, reader)
-    if ending == "json" or re.match(r'(\[\s*)?\{\s*"', start):
+    if ending == "json" or _JSON.match(start):
         return _unwrapped(json_files.values(file, reader), tops)
     if start.startswith(_FASTTEXT) and ending not in ENDINGS:
         return _fasttext(file, reader)
     return _delimited(file, columns, wanted, reader)
+
+
+def starts_as_json(file: File, reader: TextReader) -> bool:
+    return bool(_JSON.match(_start_of(file, reader)))
 
 
 def class_names(found: Iterable[File], column: Column) -> list[str]:
@@ -135,6 +139,10 @@ def as_text(where: str, name: Column, value: Any) -> str:
     text = str(value)
     # An escape can spell half of a character.
     return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def _start_of(file: File, reader: TextReader) -> str:
+    return next(filter(str.strip, reader.chunks(file, 4096)), "").lstrip()
 
 
 def _is_missing(value: Any) -> bool:

@@ -27,6 +27,7 @@ _COMPLETIONS = "completion", "output", "response", "answer"
 _CONTEXTS, _SYSTEMS = ("input", "context"), ("system", "system_prompt", "system_message")
 _TOOLS, _HISTORY = ("tools", "functions"), "history"
 _USUAL = [*_LISTS, *_PROMPTS, *_COMPLETIONS, *_CONTEXTS, *_SYSTEMS, *_TOOLS, _HISTORY]
+PROMPT_COLUMNS = *_LISTS, *_PROMPTS, "text"
 # The sets of columns that hold a conversation.
 LAYOUTS = [*({x} for x in _LISTS), *map(set, itertools.product(_PROMPTS, _COMPLETIONS))]
 
@@ -88,14 +89,7 @@ class ChatFiles(RecordFiles):
             return self._leniently(record)
         unread.require_no_preference(where, record.unread)
         messages = self._turns(record)
-        for text in record.every(*_CONTEXTS, CONTEXT):
-            _add(record, "user", messages, text)
-        earlier = [x for value in record.every(_HISTORY) for x in forms.history_in(where, value)]
-        start = sum(x["role"] == "system" for x in messages[:1])
-        if earlier != messages[start : start + len(earlier)]:
-            messages[start:start] = earlier
-        for text in record.every(*_SYSTEMS):
-            _add(record, "system", messages, text)
+        _add_setting(record, messages)
         for key in forms.REASONING_KEYS:
             for text in record.every(key) if messages and key not in messages[-1] else ():
                 messages[-1][key] = "" if str(text) in messages[-1]["content"] else text
@@ -103,7 +97,7 @@ class ChatFiles(RecordFiles):
         messages = forms.without(messages, left_out) if left_out else messages
         if VERDICT in self.columns and unread.is_bad(record.first(VERDICT)):
             messages = unscored(messages)
-        tools = [x for value in record.every(*_TOOLS) for x in forms.tools_in(where, value)]
+        tools = _tools_of(record)
         offered = {"tools": tools} if tools and "tools" not in left_out else {}
         _require_read(record, messages)
         return {"messages": messages} | offered
@@ -137,6 +131,45 @@ class ChatFiles(RecordFiles):
             messages = forms.turns_in(record.where, "system", record.unread["system"]) + messages
         tools = forms.parsed(record.unread.get("tools"))
         return {"messages": messages} | ({"tools": tools} if tools and type(tools) is list else {})
+
+
+def prompt_in(where: str, columns: Mapping[str, Any]) -> tuple[Conversation, bool]:
+    """What there is to reply to, and whether it is more than one bare text."""
+    record = _Record(where, columns, {}, set())
+    listed = record.first(MESSAGES, *_LISTS)
+    given = record.first(PROMPT, *PROMPT_COLUMNS) if listed is None else listed
+    if given is None:
+        raise UsageError(
+            f"{where}: There is no prompt among: {', '.join(record.names[:12])}. Name its column "
+            "'prompt' or 'messages'."
+        )
+    is_text = listed is None and not isinstance(given, list)
+    messages = forms.turns_in(where, "user", given) if is_text else forms.messages_in(where, given)
+    _add_setting(record, messages)
+    messages, tools = [forms.standard(where, x) for x in messages], _tools_of(record)
+    # A chat that was written for training ends in the reply that is now the model's to give.
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if not messages:
+        raise UsageError(f"{where}: The chat has nothing to reply to. Add a user's turn.")
+    is_chat = not is_text or len(messages) > 1 or bool(tools)
+    return {"messages": messages} | ({"tools": tools} if tools else {}), is_chat
+
+
+def _add_setting(record: _Record, messages: list[Message]) -> None:
+    """The context, the earlier turns and the system's, from columns of their own."""
+    for text in record.every(*_CONTEXTS, CONTEXT):
+        _add(record, "user", messages, text)
+    earlier = [x for value in record.every(_HISTORY) for x in forms.history_in(record.where, value)]
+    start = sum(x["role"] == "system" for x in messages[:1])
+    if earlier != messages[start : start + len(earlier)]:
+        messages[start:start] = earlier
+    for text in record.every(*_SYSTEMS):
+        _add(record, "system", messages, text)
+
+
+def _tools_of(record: _Record) -> list[Message]:
+    return [x for value in record.every(*_TOOLS) for x in forms.tools_in(record.where, value)]
 
 
 def _add(record: _Record, role: str, messages: list[Message], value: Any) -> None:

@@ -63,6 +63,27 @@ def without_loss(conversation: Conversation, render: Callable[..., str]) -> list
     raise UsageError("".join([str(failures[0]), *hints]))
 
 
+def as_prompt(conversation: Conversation, render: Callable[..., str]) -> Conversation:
+    """Spelt so that the template writes every part. It may forget earlier turns' reasoning."""
+    tried, failures = [], []
+    for spelt in _spellings(conversation):
+        try:
+            if not (lost := _lost_parts(spelt, render)):
+                return spelt
+            tried.append(([x for x in lost if x.kind != "reasoning"], len(lost), spelt))
+        except UsageError as error:
+            failures.append(error)
+    if not tried:
+        raise failures[0]
+    lost, _, spelt = min(tried, key=lambda x: (len(x[0]), x[1]))
+    if lost:
+        raise UsageError(
+            f"The chat template drops {lost[0].description}. Leave that out, or use a model whose "
+            "template writes it."
+        )
+    return spelt
+
+
 def unscored(messages: list[Message]) -> list[Message]:
     return [x | {"weight": 0} if x["role"] == "assistant" else x for x in messages]
 
