@@ -66,6 +66,7 @@ Samples.max_tokens = 4
 
 
 @pytest.mark.slow
+@pytest.mark.release
 @with_no_route_out
 def test_two_hosts_with_sharded_weights_draw_what_one_device_does(tmp_path, monkeypatch):
     (tmp_path / "rolled.py").write_text(OBJECTIVE)

@@ -165,11 +165,11 @@ def test_an_export_that_was_cut_short_is_finished(tmp_path, tiny_batches, monkey
 
 
 def test_weights_that_can_t_fit_are_refused_before_they_are_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(stored, "memory_bytes", lambda _: 5000)
+    monkeypatch.setattr(stored, "memory_bytes", lambda _: 2000)
     monkeypatch.setattr(stored, "fetched", None)
     model = write_llama(tmp_path / "base")
-    for arguments in [("sample", model), ("eval", model, MICRO[1])]:
-        assert "--gin.Trainer.sharded=True" in command(*arguments, status=2).stderr
+    assert "on each of 4 device(s)" in command("sample", model, status=2).stderr
+    assert "--gin.Trainer.sharded=True" in command("eval", model, MICRO[1], status=2).stderr
 
 
 def test_arrays_of_any_type_and_layout_are_read_by_the_library_and_back(tmp_path):

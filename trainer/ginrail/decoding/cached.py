@@ -144,6 +144,7 @@ def padded_length(length: int) -> int:
 
 
 def _alone(x: Any) -> Any:
+    """As a `Joined`, for rows that need no others."""
     return x
 
 
