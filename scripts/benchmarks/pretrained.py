@@ -1,10 +1,11 @@
 """A pretrained model beside transformers: a LoRA step, decoding and prefill, all in float32.
 
 usage: scripts/run python scripts/benchmarks/pretrained.py PYTHON_WITH_TORCH_AND_PEFT [ROUNDS [JOB]]
-A job is lora, generation or batch. The model must be in the Hugging Face cache. Each measurement
-has a process of its own, and the two sides take turns.
+A job is lora, generation, batch or groups. The model must be in the Hugging Face cache. Each
+measurement has a process of its own, and the two sides take turns.
 """
 
+import functools
 import json
 import statistics
 import sys
@@ -47,13 +48,15 @@ def generation(generate: Callable[[int, int], Any]) -> dict[str, float]:
     }
 
 
-def batch(generate: Callable[[list[list[int]], int], Any]) -> dict[str, float]:
+def batch(generate: Callable[[list[list[int]], int], Any], repeats: int) -> dict[str, float]:
     """`generate(prompts, new tokens)` samples at temperature 1, as TRL's GRPO does."""
-    prompts = [row[:n].tolist() for row, n in zip(tokens(32, 64), LENGTHS, strict=True)]
+    different = [row[:n].tolist() for row, n in zip(tokens(32, 64), LENGTHS, strict=True)]
+    prompts = [x for x in different[repeats - 1 :: repeats] for _ in range(repeats)]
     generate(prompts, 2)
     start = time.perf_counter()
     generate(prompts, NEW_TOKENS)
-    return {f"{NEW_TOKENS} tokens for 32 prompts": time.perf_counter() - start}
+    name = f"{NEW_TOKENS} tokens for {32 // repeats} x {repeats} prompts"
+    return {name: time.perf_counter() - start}
 
 
 def our_lora() -> dict[str, float]:
@@ -97,15 +100,15 @@ def our_generation() -> dict[str, float]:
     return generation(lambda n, more: model.sample([tokens(n)], more, Sampler(0)))
 
 
-def our_batch() -> dict[str, float]:
+def our_batch(repeats: int = 1) -> dict[str, float]:
     from ginrail.decoding import Sampler
     from ginrail.inference import load
 
     model = load(f"hf:{MODEL}")
-    return batch(lambda prompts, more: model.sample(prompts, more, Sampler()))
+    return batch(lambda prompts, more: model.sample(prompts, more, Sampler()), repeats)
 
 
-def their_batch() -> dict[str, float]:
+def their_batch(repeats: int = 1) -> dict[str, float]:
     import torch
 
     model = their_model().eval()
@@ -115,7 +118,11 @@ def their_batch() -> dict[str, float]:
         settings = {"do_sample": True, "top_k": 0, "eos_token_id": None}
         return model.generate(x, attention_mask=(x != 0).long(), max_new_tokens=more, **settings)
 
-    return batch(generate)
+    return batch(generate, repeats)
+
+
+# As a step of GRPO has them.
+our_groups, their_groups = (functools.partial(side, 8) for side in (our_batch, their_batch))
 
 
 def their_generation() -> dict[str, float]:
@@ -190,7 +197,7 @@ def compared(python: str, rounds: int, only: list[str]) -> Iterator[str]:
     def ours(*arguments: str, **environment: str) -> Any:
         return timed(sys.executable, __file__, *arguments, **HUGE_PAGES, **environment)
 
-    for job in only or ("lora", "generation", "batch"):
+    for job in only or ("lora", "generation", "batch", "groups"):
         pairs = [
             (ours(f"our_{job}"), timed(python, __file__, f"their_{job}")) for _ in range(rounds)
         ]

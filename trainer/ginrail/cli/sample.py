@@ -78,8 +78,10 @@ def printable(text: str) -> str:
 
 
 def _continue(model: "TrainedModel", flags: Any) -> None:
-    given = {name: flags[name].value for name in _SAMPLING if flags[name].present}
-    sampler = replace(model.sampler, **given | ({"top_k": None} if flags.top_k == 0 else {}))
+    given: dict[str, Any] = {x: flags[x].value for x in _SAMPLING if flags[x].present}
+    if given.get("top_k") == 0:
+        given["top_k"] = None
+    sampler = replace(model.sampler, **given)
     if flags.input:
         _reply_to_all(model, flags, sampler)
         return
