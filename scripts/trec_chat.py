@@ -63,7 +63,8 @@ def main(trec: Path, work: Path, flags: list[str]) -> None:
     right = sum(answer == own[-1]["content"] for answer, own in zip(answers, test, strict=True))
     print(f"{right} of {len(test)} answers are right.")
     if all(map(importlib.util.find_spec, ["torch", "transformers"])):
-        model.export(work / "export", "hf")
+        output = f"--output={work}/export", "--format=hf", "--dtype=float32"
+        subprocess.run([*command[:3], "export", f"{work}/run", *output], check=True)
         theirs = answers_of_transformers(work / "export", [own[:-1] for own in test])
         print(
             f"{sum(a != b for a, b in zip(answers, theirs, strict=True))} differ in transformers."

@@ -220,6 +220,7 @@ def test_a_template_named_tool_use_serves_for_tools_and_is_exported(tmp_path, is
     (out := tmp_path / "out").mkdir()
     kept = {tokenizer.file_name: tokenizer.learn([])}
     for name, content in huggingface_files(tokenizer, kept, True).items():
+        (out / name).parent.mkdir(exist_ok=True)
         (out / name).write_bytes(content)
     assert read(path, PretrainedTokenizer(str(out))) == read(path, tokenizer)
 

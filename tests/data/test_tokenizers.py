@@ -155,3 +155,5 @@ def test_transformers_gives_the_same_ids(tmp_path, tokenizer):
         if theirs.chat_template:
             expected = theirs.apply_chat_template(TURNS, add_generation_prompt=True)["input_ids"]
             assert chat_tokens(ours, TURNS) == expected
+    for original in oracles:
+        assert theirs.special_tokens_map == original.special_tokens_map

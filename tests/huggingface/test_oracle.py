@@ -228,3 +228,19 @@ def test_ten_lora_steps_give_the_losses_of_peft_and_the_adapter_opens_there(tmp_
     gap = np.abs(np.array(losses(tmp_path / "run"))[:, 1] - expected).max()
     print(f"The losses differ by {gap:.1e}.")
     assert gap < 1e-3 and expected[-1] < expected[0] - 0.05
+
+
+@pytest.mark.parametrize(
+    ("case", "settings"),
+    [
+        ("llama 3", {"rank_pattern": {"v_proj": 5}, "alpha_pattern": {"1.mlp.up_proj": 1}}),
+        ("gpt2", {"use_rslora": True, "fan_in_fan_out": True}),
+    ],
+)
+def test_an_adapter_of_peft_s_gives_its_logits(tmp_path, case, settings):
+    peft = oracle("peft")
+    saved(tmp_path / "base", case)
+    config = peft.LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False, **settings)
+    theirs = peft.get_peft_model(opened(tmp_path / "base"), config).eval()
+    theirs.save_pretrained(tmp_path / "adapter")
+    assert_same_logits(load(f"hf:{tmp_path}/adapter"), theirs, np.arange(20)[None])

@@ -12,6 +12,8 @@ from ginrail.base.errors import RunFailure, UsageError, causes, first_line
 from ginrail.base.paths import as_path
 
 PREFIX = "hf:"
+# It marks a folder that peft saved.
+ADAPTER = "adapter_config.json"
 RETRY_SECONDS: Sequence[float] = (1, 4, 16)
 
 
@@ -30,6 +32,18 @@ class Snapshot(NamedTuple):
             raise UsageError(
                 f"{self.name}: Its {file} isn't a JSON object. Fetch it again."
             ) from None
+
+    def base(self) -> str | None:
+        """The name of the model that it adapts, if it is an adapter. As in transformers, that is
+        itself if it has a config too."""
+        if (config := self.settings(ADAPTER)) is None:
+            return None
+        if (self.folder / "config.json").exists():
+            return self.name
+        if not (name := config.get("base_model_name_or_path")):
+            raise UsageError(f"{self.name} names no base_model_name_or_path. Add it to {ADAPTER}.")
+        is_pinned = config.get("revision") and not _folder_of(name)
+        return f"{PREFIX}{name}" + (f"@{config['revision']}" if is_pinned else "")
 
 
 def absolute(name: str) -> str:

@@ -5,28 +5,46 @@ from typing import Any
 
 from absl.flags import EnumParser
 
+from ginrail.base.errors import UsageError
 from ginrail.cli.arguments import CHECKPOINT, JSON, Flag
 
-USAGE = "ginrail export RUN --output=DIR [--format=hf] [--checkpoint=best]"
+USAGE = "ginrail export RUN --output=DIR [--format=hf] [--dtype=TYPE] [--checkpoint=best]"
 FLAGS = [
     *CHECKPOINT,
     Flag("output=DIR", "A new or empty folder."),
     Flag("format=ginrail|hf", "hf is for transformers.", "ginrail", EnumParser(["ginrail", "hf"])),
     Flag("adapter_only", "With hf: write the LoRA adapter alone, for peft."),
+    Flag(
+        "dtype=float32|bfloat16|float16",
+        "With hf: of the weights. By default the base model's, or float32.",
+        parser=EnumParser(["float32", "bfloat16", "float16"]),
+    ),
     JSON,
 ]
 
 
 def run(flags: Any, name: str) -> None:
-    from ginrail.inference.model import export_stored
+    from ginrail.inference.export import write_for_transformers
+    from ginrail.inference.model import TrainedModel, export_stored
+    from ginrail.runs.folder import RunFolder
+
+    if flags.dtype and flags.format != "hf":
+        raise UsageError("--dtype is for transformers. Add --format=hf.")
+    result = {"output": flags.output}
+
+    def write(model: TrainedModel) -> None:
+        if flags.format != "hf":
+            model.export(flags.output, flags.format, flags.adapter_only)
+            return
+        folder = RunFolder(flags.output)
+        context = model._context if model.kind == "language model" else 0
+        result["dtype"] = write_for_transformers(
+            folder, model._options, model._run, context, flags.adapter_only, flags.dtype
+        )
 
     step = export_stored(
-        lambda model: model.export(flags.output, flags.format, flags.adapter_only),
-        name,
-        flags.checkpoint,
-        flags.gin_param,
-        flags.trust_code,
-        flags.accept_changes,
+        write, name, flags.checkpoint, flags.gin_param, flags.trust_code, flags.accept_changes
     )
-    result = {"step": step, "output": flags.output}
-    print(json.dumps(result) if flags.json else f"Exported step {step} to {flags.output}")
+    said = f"Exported step {step} to {flags.output}"
+    said += f", in {result['dtype']}" if "dtype" in result else ""
+    print(json.dumps({"step": step, **result}) if flags.json else said)

@@ -107,7 +107,8 @@ class GPT2(Family):
             "n_inner": model.d_ff,
             "n_layer": model.n_layers,
             "n_head": model.n_heads,
-            "n_positions": getattr(model.positions, "max_len", 1024),
+            # llama.cpp reads the second.
+            **dict.fromkeys(["n_positions", "n_ctx"], getattr(model.positions, "max_len", 1024)),
             "layer_norm_epsilon": getattr(model.norm, "epsilon", 1e-5),
             "activation_function": _activation(model),
             "tie_word_embeddings": model.tied,

@@ -19,6 +19,7 @@ from ginrail.core.transforms.recomputation import Recompute
 from ginrail.data.tokenizers import Artifacts, PretrainedTokenizer
 from ginrail.huggingface.families import architecture_of, family_of, model_of
 from ginrail.huggingface.fetching import fetched_model
+from ginrail.huggingface.peft import Merger
 from ginrail.huggingface.tensors import Tensors
 from ginrail.parallel.layouts import Layout
 from ginrail.runs.base_models import BaseModel
@@ -40,7 +41,7 @@ class PretrainedLM:
     starts from its weights, unless `Trainer.init_from` has others for it.
 
     Args:
-        name: `hf:NAME`, `hf:NAME@REVISION` or `hf:FOLDER`.
+        name: `hf:NAME`, `hf:NAME@REVISION` or `hf:FOLDER`, of a model or of a peft adapter.
         dropout, recompute, residual_precision: as in `DecoderLM`.
     """
 
@@ -116,7 +117,8 @@ def _lazy_variables(base: BaseModel, layout: Layout, dtypes: Mapping[str, Any]) 
         path: x.update(dtype=dtypes.get(path, np.float32), sharding=shardings[path])
         for path, x in shapes.params.items()
     }
-    tensors = Tensors(base.name, family_of(base.requested, base.config))
+    family = family_of(base.requested, base.config)
+    tensors = Tensors(base.weights, family, Merger(base, family, wanted))
     return Variables(tensors.open(wanted), constants=shapes.constants)
 
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,10 @@ _FLOATS = {"F64", "F32", "F16", "BF16"}
 
 
 class Tensors:
-    def __init__(self, name: str, family: Family) -> None:
-        self._name, self._family = name, family
+    """`adapt` is given each part that is read, with its tensor and index, and may change it."""
+
+    def __init__(self, name: str, family: Family, adapt: Callable[..., np.ndarray]) -> None:
+        self._name, self._family, self._adapt = name, family, adapt
         folder = hub.snapshot(name, [WEIGHTS, INDEX, "model-*-of-*.safetensors"]).folder
         # For each tensor, by its full name: its file, its name there, and its shape.
         self._found: dict[str, tuple[Path, str, list[int]]] = {}
@@ -121,7 +123,8 @@ class Tensors:
             offset = tensor.part * like.shape[-1]
             index = *leading, slice(last.start + offset, last.stop + offset)
             x = self._part(tensor.name, index[::-1] if tensor.is_transposed else index)
-            return np.ascontiguousarray(x.T if tensor.is_transposed else x, like.dtype)
+            x = self._adapt(tensor, index, x.T if tensor.is_transposed else x)
+            return np.ascontiguousarray(x, like.dtype)
 
         return jax.make_array_from_callback(like.shape, like.sharding, shard).block_until_ready()
 

@@ -1,7 +1,7 @@
 """Writing an export: one whose forward pass runs with JAX alone, or one for transformers."""
 
-import contextlib
-from collections.abc import Collection, Iterator, Sequence
+import base64
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,15 +11,26 @@ import numpy as np
 
 from ginrail.base import hub
 from ginrail.base.errors import UsageError
-from ginrail.base.paths import Chunks, names_in, write_whole
+from ginrail.base.paths import Chunks, write_whole
+from ginrail.base.patterns import as_list
 from ginrail.base.user_code import explained
 from ginrail.core import Variables, transform
 from ginrail.core.frame import ByPath
 from ginrail.data.interface import spec_of
-from ginrail.data.tokenizers import huggingface_files, special_tokens_of
+from ginrail.data.tokenizers import (
+    PretrainedTokenizer,
+    bundle,
+    huggingface_files,
+    special_tokens_of,
+)
 from ginrail.data.tokenizers.interface import vocabulary_of
-from ginrail.huggingface.exporting import adapter_files, model_files
+from ginrail.huggingface import exporting, llama_cpp
+from ginrail.huggingface.exporting_adapters import adapter_files
+from ginrail.huggingface.fitting import as_decoder, fitting_family
+from ginrail.parallel.messages import say
 from ginrail.runs import base_models, exported
+from ginrail.runs.base_models import BaseModel
+from ginrail.runs.export_folder import exporting_to
 from ginrail.runs.folder import BASE_MODEL, EXPORT, TRAINED_ON, RunFolder
 from ginrail.runs.record import described
 from ginrail.runs.state import TrainState
@@ -27,10 +38,9 @@ from ginrail.runs.stored import StoredRun
 from ginrail.training.options import Options
 from ginrail.training.settings import modules_of
 from ginrail.training.startup import computation
+from ginrail.training.startup.pretrained import TOKENIZER
 
 FORWARD = "forward.jax"
-# It is there until all the files are, so that a second try may replace those of the first.
-UNFINISHED = ".unfinished_export"
 
 
 def write_export(
@@ -53,8 +63,8 @@ def write_export(
         code=computation.code_in_use(modules_of(options.model)),
         computation=computation.of_model(options, inputs),
     )
-    names = [exported.WEIGHTS, FORWARD, folder.config.name, "tokenizer", BASE_MODEL, TRAINED_ON]
-    with _unfinished(folder, [*names, EXPORT]):
+    names = [exported.WEIGHTS, FORWARD, folder.config.name, BASE_MODEL, TRAINED_ON]
+    with exporting_to(folder, [*names, *(f"tokenizer/{name}" for name in run.artifacts), EXPORT]):
         record.arrays = exported.write_weights(folder, variables, like)
         write_whole(folder.path / FORWARD, forward)
         folder.write_config(config, run.artifacts)
@@ -65,41 +75,54 @@ def write_export(
 
 
 def write_for_transformers(
-    folder: RunFolder, options: Options, run: StoredRun, context: int, adapter_only: bool
-) -> None:
-    spec, base = spec_of(options.data), options.base_model
+    folder: RunFolder,
+    options: Options,
+    run: StoredRun,
+    context: int,
+    adapter_only: bool,
+    dtype: str | None = None,
+) -> str:
+    """It returns the type of the weights: by default the base's, but float32 for an adapter."""
+    spec, base = spec_of(options.data), _base_of(options)
     if spec.task != "language modelling" or spec.tokenizer is None:
         raise UsageError("--format=hf takes language models. Export this run without it.")
-    files = huggingface_files(spec.tokenizer, run.artifacts, with_chat_template=spec.is_chat)
+    usual = base.dtype if base and not adapter_only else None
+    dtype = dtype or next((x for x in exporting.DTYPES if x == usual), "float32")
+    beside = {name: base64.b64decode(x) for name, x in base.files.items()} if base else {}
+    files = huggingface_files(spec.tokenizer, run.artifacts, spec.is_chat, beside)
+    files = llama_cpp.with_pieces(files, isinstance(spec.tokenizer, PretrainedTokenizer))
+    special = special_tokens_of(vocabulary_of(spec.tokenizer, run.artifacts, options.output_dir))
     if adapter_only:
         is_elsewhere = base is not None and hub.absolute(str(options.init_from)) != base.requested
         has_more = bool(options.init_skip or (options.lora and options.lora.also_train))
-        weights = adapter_files(options.model, run.variables(), base, is_elsewhere or has_more)
-    else:
-        special = special_tokens_of(
-            vocabulary_of(spec.tokenizer, run.artifacts, options.output_dir)
+        weights = {bundle.GENERATION: exporting.as_json(exporting.generation_config(special, base))}
+        weights |= adapter_files(
+            options.model, run.variables(), base, is_elsewhere or has_more, dtype
         )
-        weights = model_files(options.model, run.variables(), special, context, base)
+    else:
+        weights = exporting.model_files(
+            options.model, run.variables(), special, context, base, dtype
+        )
     contents: dict[str, bytes | Chunks] = {**files, **weights}
-    with _unfinished(folder, contents):
+    with exporting_to(folder, list(contents)):
         for name, content in contents.items():
             write_whole(folder.path / name, content)
+    if dtype != "float32":
+        say(f"The weights are rounded to {dtype}. --dtype=float32 keeps all of a small update.")
+    if not adapter_only:
+        _, config = fitting_family(as_decoder(options.model, {})[0], base)
+        for limit in llama_cpp.limits(config, files):
+            say(f"llama.cpp {limit}.")
+    return dtype
 
 
-@contextlib.contextmanager
-def _unfinished(folder: RunFolder, names: Collection[str]) -> Iterator[None]:
-    """To write these files, in a folder that has no others."""
-    path, own = folder.path, {UNFINISHED, *names, *(f".{name}.draft" for name in names)}
-    found = set(names_in(path))
-    if (path.exists() and not path.is_dir()) or (
-        found and (UNFINISHED not in found or found - own)
-    ):
-        raise UsageError(f"{path} isn't empty. Export to a new folder, or remove that one.")
-    with folder.writing():
-        path.mkdir(parents=True, exist_ok=True)
-        (path / UNFINISHED).write_bytes(b"")
-        yield
-        (path / UNFINISHED).unlink()
+def _base_of(options: Options) -> BaseModel | None:
+    """Without what it says of tokens, if the run has a vocabulary of its own."""
+    base = options.base_model
+    if base is None or TOKENIZER not in as_list(options.init_skip):
+        return base
+    config = {key: x for key, x in base.config.items() if not key.endswith("_token_id")}
+    return base._replace(config=config, generation={}, files={})
 
 
 def _forward(options: Options, like: Variables, example: Sequence[np.ndarray]) -> bytes:

@@ -20,6 +20,17 @@ class BaseModel(NamedTuple):
     generation: Mapping[str, Any] = {}
     # By name and in base 64, those that only an export needs.
     files: Mapping[str, str] = {}
+    # If it is a peft adapter: the exact name of its 'base', whose config that is, and its 'digest'.
+    adapter: Mapping[str, str] = {}
+
+    @property
+    def weights(self) -> str:
+        """The name of the whole model that it is, or that it adapts."""
+        return self.adapter.get("base", self.name)
+
+    @property
+    def dtype(self) -> str:
+        return self.config.get("dtype") or self.config.get("torch_dtype") or "float32"
 
 
 def generation_settings(base: BaseModel | None) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-_TOKEN_OPTIONS = "single_word", "lstrip", "rstrip", "normalized", "special"
+TOKEN_OPTIONS = "single_word", "lstrip", "rstrip", "normalized", "special"
 
 
 class Backend(Protocol):
@@ -34,13 +34,15 @@ class TokenizerJson:
         self.roles = {"pad_token": x["pad_token"]} if (x := self.tokenizer.padding) else {}
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
-        splitter = self.tokenizer.pre_tokenizer
+        # The class that transformers needs in order to read the file as we do, if any.
+        self.needed_class: str | None = None
+        splitter, listed = self.tokenizer.pre_tokenizer, self._added()
         is_gpt2 = str(config.get("tokenizer_class")).startswith("GPT2Tokenizer")
         if is_gpt2 and str(splitter).startswith("Sequence(pretokenizers=[Digits("):
             # As transformers reads SmolLM2's file. It matters for spaces before a digit alone.
-            self.tokenizer.pre_tokenizer = splitter[1]
+            self.tokenizer.pre_tokenizer, self.needed_class = splitter[1], config["tokenizer_class"]
         for _, token in sorted((int(n), x) for n, x in _added_in(config).items()):
-            options = {name: token[name] for name in _TOKEN_OPTIONS if name in token}
+            options = {name: token[name] for name in TOKEN_OPTIONS if name in token}
             self.tokenizer.add_tokens([tokenizers.AddedToken(token["content"], **options)])
         added = {token.content for token in self.tokenizer.get_added_tokens_decoder().values()}
         self.tokenizer.add_special_tokens([text for text in named if text not in added])
@@ -50,6 +52,8 @@ class TokenizerJson:
             if token.special or token.content in named
         }
         self.size = max(self.tokenizer.get_vocab().values()) + 1
+        # The file itself, unless it lacks some of the tokens.
+        self.file = content if self._added() == listed else self.tokenizer.to_str()
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, this skips the offsets, and lets other threads run.
@@ -63,6 +67,9 @@ class TokenizerJson:
 
     def text_of(self, token: int) -> str:
         return self.tokenizer.id_to_token(token) or ""
+
+    def _added(self) -> set[int]:
+        return set(self.tokenizer.get_added_tokens_decoder())
 
 
 class SentencePieceModel:

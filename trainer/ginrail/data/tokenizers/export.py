@@ -6,7 +6,7 @@ from typing import Any
 
 from ginrail.base.errors import UsageError
 from ginrail.data.tokenizers import bundle
-from ginrail.data.tokenizers.backends import TokenizerJson
+from ginrail.data.tokenizers.backends import TOKEN_OPTIONS, TokenizerJson
 from ginrail.data.tokenizers.bundle import BundledVocabulary
 from ginrail.data.tokenizers.byte import Bytes
 from ginrail.data.tokenizers.character import Characters
@@ -28,30 +28,84 @@ from ginrail.data.tokenizers.sentence_piece import SentencePiece
 _RESERVED = {PADDING: PADDING_TEXT, END: END_TEXT, UNKNOWN: UNKNOWN_TEXT}
 _SPACE = "\u2581"
 _PROBE = "The 12 cafés  weren't open,\n\n so we (all 3) left.\nÇa va? 東京"
+# Of a published tokenizer_config.json: what names its own code and files, or is settled elsewhere.
+_LEFT_OUT = """
+    add_bos_token add_eos_token auto_map backend chat_template is_local merges_file name_or_path
+    special_tokens_map_file tokenizer_file vocab_file
+"""
 
 
 def huggingface_files(
-    tokenizer: Tokenizer, artifacts: Artifacts, with_chat_template: bool
+    tokenizer: Tokenizer,
+    artifacts: Artifacts,
+    with_chat_template: bool,
+    beside: Mapping[str, bytes] | None = None,
 ) -> dict[str, bytes]:
-    """By name. A pretrained tokenizer keeps its own chat template in any case."""
+    """By name. A pretrained tokenizer keeps its own chat templates in any case. `beside` are files
+    that were published with it, which the run's copy lacks."""
     vocabulary = vocabulary_of(tokenizer, artifacts, "The run")
-    config: dict[str, Any] = {"pad_token": PADDING_TEXT, "eos_token": END_TEXT}
+    learnt = artifacts.get(tokenizer.file_name, b"")
     template = ChatFormat(vocabulary).template if with_chat_template else None
+    # The generic class takes tokenizer.json as it is, where a model's own rebuilds parts of it.
+    config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
     if isinstance(vocabulary, BundledVocabulary):
         converted, template = _of_bundle(vocabulary), template or vocabulary.chat_template
-        config = {k: x for k, x in vocabulary.config.items() if k == "model_max_length"}
-        config |= vocabulary.roles
+        config = _settings_of(vocabulary, template or "") | config
+        files = _published_files(vocabulary, beside or {})
+        if isinstance(backend := vocabulary.backend, TokenizerJson):
+            config["tokenizer_class"] = backend.needed_class or config["tokenizer_class"]
+            files[bundle.TOKENIZER] = backend.file.encode()
+        if getattr(tokenizer, "chat_template", None):  # It took the place of this one too.
+            files.pop(bundle.TOOL_TEMPLATE, None)
     else:
-        converted = _of_ours(tokenizer, artifacts.get(tokenizer.file_name, b""))
-        converted.add_special_tokens(list(config.values()))
+        converted = _of_ours(tokenizer, learnt)
+        converted.add_special_tokens([PADDING_TEXT, END_TEXT])
+        config |= {"pad_token": PADDING_TEXT, "eos_token": END_TEXT}
+        files = {bundle.PIECES: learnt} if isinstance(tokenizer, SentencePiece) else {}
     if converted.encode(_PROBE).ids != prompt_tokens(vocabulary, _PROBE):
         raise _unfit(tokenizer, "it would give other tokens there")
-    # The generic class takes tokenizer.json as it is, where a model's own rebuilds parts of it.
-    config |= {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
-    config["model_input_names"] = ["input_ids", "attention_mask"]
-    files = {bundle.TOKENIZER: converted.to_str(), bundle.CONFIG: json.dumps(config, indent=2)}
-    files |= {bundle.TEMPLATE: template} if template else {}
-    return {name: text.encode() for name, text in files.items()}
+    files.setdefault(bundle.TOKENIZER, converted.to_str().encode())
+    files[bundle.CONFIG] = json.dumps(config | _spelt_out(converted), indent=2).encode()
+    return files | ({bundle.TEMPLATE: template.encode()} if template else {})
+
+
+def _settings_of(vocabulary: BundledVocabulary, template: str) -> dict[str, Any]:
+    config = {k: x for k, x in vocabulary.config.items() if k not in _LEFT_OUT.split()}
+    end = vocabulary.roles["eos_token"]
+    # GPT-2's files leave these to its class. A template has been rendered without them.
+    if "eos_token" not in config and end == "<|endoftext|>":
+        config = {role: end for role in ("bos_token", "unk_token") if role not in template} | config
+    return config | vocabulary.roles
+
+
+def _published_files(
+    vocabulary: BundledVocabulary, beside: Mapping[str, bytes]
+) -> dict[str, bytes]:
+    """Its SentencePiece model, and its templates but the default."""
+    listed = bundle.templates_in(vocabulary.config)
+    texts = {f"{bundle.OTHER_TEMPLATES}/{k}.jinja": x for k, x in listed.items() if k != "default"}
+    texts |= {k: x for k, x in vocabulary.files.items() if k == bundle.TOOL_TEMPLATE}
+    # A template's name comes from a file that anyone may have written.
+    files = {name: text.encode() for name, text in texts.items() if name.count("/") == 1}
+    return {**beside, **files} | ({bundle.PIECES: vocabulary.pieces} if vocabulary.pieces else {})
+
+
+def _spelt_out(converted: Any) -> dict[str, Any]:
+    """What tokenizer.json implies, for programs that would assume otherwise, as llama.cpp does."""
+    added, letter = converted.get_added_tokens_decoder(), converted.encode("a")
+    config: dict[str, Any] = {
+        "added_tokens_decoder": {
+            number: {name: getattr(token, name) for name in ("content", *TOKEN_OPTIONS)}
+            for number, token in added.items()
+        },
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
+    if not any(letter.special_tokens_mask):
+        config["add_bos_token"] = False
+    if not {_SPACE, "\u0120"} & set("".join(letter.tokens)):  # The second is a space among bytes.
+        config["add_prefix_space"] = False
+    return config
 
 
 def _unfit(tokenizer: Any, reason: str) -> UsageError:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar
 
 from ginrail.base import hub
@@ -72,9 +73,7 @@ class PretrainedTokenizer:
         return files
 
     def _files(self) -> dict[str, bytes]:
-        is_named = self.path.startswith(hub.PREFIX)
-        wanted = [*_MODELS, *_BESIDE, *_WITH_ENDS]
-        place = as_path(hub.snapshot(self.path, wanted).folder if is_named else self.path)
+        place = as_path(_folder_of(self.path) if self.path.startswith(hub.PREFIX) else self.path)
         choices = [place / name for name in _MODELS] if place.is_dir() else [place]
         if (model := next((file for file in choices if file.exists()), None)) is None:
             raise UsageError(
@@ -89,3 +88,11 @@ class PretrainedTokenizer:
             ends = dict(json.loads(files[name])).get("eos_token_id")
             files[name] = json.dumps({} if ends is None else {"eos_token_id": ends}).encode()
         return files
+
+
+def _folder_of(name: str) -> Path:
+    """An adapter with no tokenizer of its own has its base's."""
+    wanted = [*_MODELS, *_BESIDE, *_WITH_ENDS, hub.ADAPTER]
+    own = hub.snapshot(name, wanted)
+    base = None if any((own.folder / x).exists() for x in _MODELS) else own.base()
+    return (hub.snapshot(base, wanted) if base else own).folder

@@ -1,0 +1,121 @@
+"""Reading the LoRA adapters that peft saves."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors.numpy
+
+from ginrail.base import hub
+from ginrail.base.errors import UsageError, first_line
+from ginrail.core.frame import ByPath
+from ginrail.huggingface.families import Family, Tensor
+from ginrail.runs.base_models import BaseModel
+
+WEIGHTS = "adapter_model.safetensors"
+# A module's two factors, by its name.
+DOWN, UP = "base_model.model.{}.lora_A.weight", "base_model.model.{}.lora_B.weight"
+
+# Those that are read, that the tensors show, or that matter only in training.
+_UNDERSTOOD = """
+    alpha_pattern auto_mapping base_model_name_or_path ensure_weight_tying eva_config
+    exclude_modules fan_in_fan_out inference_mode layers_pattern layers_to_transform lora_alpha
+    lora_dropout megatron_core peft_version qalora_group_size r rank_pattern revision
+    runtime_config target_modules use_rslora
+"""
+# Any other setting must be off. PiSSA and its like start by changing the base's weights.
+_ALLOWED: dict[str, list[Any]] = {
+    "peft_type": ["LORA"],
+    "task_type": ["CAUSAL_LM"],
+    "bias": ["none"],
+    "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
+}
+
+
+class Update(NamedTuple):
+    """`up @ down` is added to a weight of [outputs, inputs]."""
+
+    down: np.ndarray
+    up: np.ndarray
+
+
+def digest_of(name: str) -> str:
+    """By which a run knows the adapter again."""
+    return _read(name)[2]
+
+
+def updates_of(base: BaseModel) -> dict[str, Update]:
+    """By module. There are none unless it is an adapter."""
+    if not base.adapter:
+        return {}
+    config, file, digest = _read(base.name)
+    if digest != base.adapter["digest"]:
+        raise UsageError(f"{base.name} has changed since this run began from it. Restore it.")
+    try:
+        arrays = {k: x.astype(np.float32) for k, x in safetensors.numpy.load_file(file).items()}
+    except safetensors.SafetensorError as error:
+        raise UsageError(
+            f"{base.name}: Can't read {WEIGHTS}: {first_line(error)}. Fetch it again."
+        ) from None
+    updates = {}
+    for key in list(arrays):
+        if (found := re.fullmatch(DOWN.format("(.+)"), key)) and UP.format(found[1]) in arrays:
+            down, up = arrays.pop(key), arrays.pop(UP.format(found[1]))
+            updates[found[1]] = Update(down, up * _scale_of(found[1], len(down), config))
+    for key in sorted(arrays):
+        raise UsageError(
+            f"{base.name} has a tensor '{key}', which is no LoRA factor of a linear layer. "
+            "Merge it with peft, and name hf:FOLDER."
+        )
+    return updates
+
+
+class Merger:
+    """Adds an adapter to its base's tensors, as parts of those are read."""
+
+    def __init__(self, base: BaseModel, family: Family, shapes: ByPath) -> None:
+        self._updates, sizes = updates_of(base), {}
+        for path in (path for path in shapes if path.endswith("kernel")):
+            tensor, (*_, inputs, outputs) = family.tensor(path), shapes[path].shape
+            sizes[module_of(tensor)] = inputs, outputs * tensor.parts
+        for module, (down, up) in self._updates.items():
+            if (*down.shape[1:], len(up)) != sizes.get(module) or up.shape[1:] != (len(down),):
+                raise UsageError(
+                    f"{base.name} adapts '{module}', but {base.weights} has no weight of its own "
+                    f"of that name and size. Check base_model_name_or_path in {hub.ADAPTER}."
+                )
+
+    def __call__(self, tensor: Tensor, index: tuple[slice, ...], x: np.ndarray) -> np.ndarray:
+        """`x` is that part of our array: [inputs, outputs], if it is a kernel."""
+        if (update := self._updates.get(module_of(tensor))) is None:
+            return x
+        return x + update.down[:, index[0]].T @ update.up[index[1]].T
+
+
+def module_of(tensor: Tensor) -> str:
+    return tensor.name.removesuffix(".weight")
+
+
+def _read(name: str) -> tuple[dict[str, Any], Path, str]:
+    snapshot = hub.snapshot(name, [hub.ADAPTER, WEIGHTS])
+    config = snapshot.settings(hub.ADAPTER) or {}
+    for key, value in sorted(config.items()):
+        if value and key not in _UNDERSTOOD.split() and value not in _ALLOWED.get(key, ()):
+            raise UsageError(
+                f"{name}: Its {hub.ADAPTER} sets '{key}' to {str(value)[:80]}, which ginrail "
+                "doesn't implement. Merge it with peft, and name hf:FOLDER."
+            )
+    if not (file := snapshot.folder / WEIGHTS).exists():
+        raise UsageError(
+            f"{name} has no {WEIGHTS}. ginrail never unpickles weights: save it again with peft."
+        )
+    return config, file, hashlib.sha256(repr(config).encode() + file.read_bytes()).hexdigest()
+
+
+def _scale_of(module: str, rank: int, config: Mapping[str, Any]) -> float:
+    patterns = (config.get("alpha_pattern") or {}).items()
+    own = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
+    return next(own, config.get("lora_alpha", 8)) / rank ** (0.5 if config.get("use_rslora") else 1)
