@@ -15,6 +15,7 @@ from ginrail.layers import (
     Dense,
     Dropout,
     Embedding,
+    Experts,
     FeedForward,
     LayerNorm,
     LSHAttention,
@@ -48,8 +49,8 @@ class ReformerLM(LanguageModel):
         rotary: as in `DecoderLM`. It can be used with `positions` or without.
         dropout: the rate on the embeddings, after each attention and feed-forward, and before the
             logits.
-        ff_chunk_size: how many tokens a `FeedForward` takes at once: by default 1,024, and on a GPU
-            16,384. To chunk any other layer, wrap it in `Chunked`.
+        ff_chunk_size: how many tokens a `FeedForward`, or each of `Experts`, takes at once: by
+            default 1,024, and on a GPU 16,384. To chunk any other layer, wrap it in `Chunked`.
         recompute: as in `ReversibleStack`.
         activation, n_kv_heads, norm, qk_norm, gated, bias, attention_bias, feed_forward: as in
             `DecoderLM`.
@@ -94,7 +95,8 @@ class ReformerLM(LanguageModel):
 
     def _block(self, attention: PreNorm, feed_forward: PreNorm) -> ReversibleBlock:
         # Any other layer may mix positions, and so would be wrong in chunks.
-        if type(feed_forward.layer) is FeedForward:
+        if type(layer := feed_forward.layer) in (FeedForward, Experts):
             size = self.ff_chunk_size or for_device(_FF_CHUNK_SIZES)
+            size *= layer.n_experts // layer.top_k if isinstance(layer, Experts) else 1
             return ReversibleBlock(attention, Chunked(feed_forward, size))
         return ReversibleBlock(attention, feed_forward)

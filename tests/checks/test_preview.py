@@ -35,4 +35,7 @@ def test_equal_layers_share_their_lines_and_json_has_each():
 def test_only_numbered_layers_that_are_equal_are_folded(sizes, folded):
     layers = [{"path": k, "layer": "", "shape": "", "parameters": x} for k, x in sizes.items()]
     result = {"data": "", "batch": {}, "details": {}, "warnings": [], "examples": []}
-    assert paths_in(describe(result | {"layers": layers, "parameters": 0})) == folded
+    assert (
+        paths_in(describe(result | {"layers": layers, "parameters": 0, "active_parameters": 0}))
+        == folded
+    )

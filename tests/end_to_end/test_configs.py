@@ -32,6 +32,12 @@ SMALL = {
     "lenet_bn": [IDX],
     "lstm_classify": ["--data=labelled", "--gin.LSTM.features=8", "--gin.VOCAB_SIZE=40"],
     "mlp_mnist": [IDX],
+    "moe_tiny": [
+        TEXT,
+        "--gin.Text.pack=True",
+        "--gin.Router.bias_rate=0.01",
+        "--gin.Trainer.optimizer=@Muon",
+    ],
     "ntm_copy": [],
     "reformer": SMALL_REFORMER,
     "reformer_duplication": ["--gin.SEQ_LEN=32"],
@@ -58,7 +64,7 @@ ALIKE += ["reformer_duplication_1024", "reformer_fast", "reformer_tiny", "shakes
 def test_no_shipped_config_is_left_out():
     # These only resize another config, which making them small would undo.
     resized = {"bench_r4k_deep", "bench_r16k", "bench_r64k", "decoder_8b", "decoder_70b"}
-    resized |= {"reformer_8k", "shakespeare_best"}
+    resized |= {"moe_30b", "reformer_8k", "shakespeare_best"}
     assert {*SMALL, *resized} == {path.stem for path in SHIPPED.glob("*.gin")}
 
 

@@ -44,6 +44,7 @@ CATALOGUE = [
     (L.SelfAttention(L.LSHAttention(2, 2, 2, dropout=0.2), 1), SEQUENCE),
     (L.SelfAttention(L.LSHAttention(2, 2, 2, dropout=0.2, published=True), 1), SEQUENCE),
     (L.CrossAttention(2, dropout=0.2), SEQUENCE, normal(2, 3, 6), np.arange(3) < LENGTHS[:, None]),
+    (L.Experts(5, 3, 3, router=L.Router("sigmoid")), SEQUENCE),
     (L.ReversibleStack([BLOCK] * 2), SEQUENCE),
     (L.Flow([L.Squeeze(), L.ActNorm(), L.InvertibleConv(), L.AffineCoupling(L.Conv(3))]), IMAGE),
     (L.Dequantize(4), np.float32(1 + (IMAGE > 0)) / 3),
@@ -60,12 +61,12 @@ def test_the_catalogue_has_every_layer():
     assert [name for name in names if f"{name}(" not in repr([c[0] for c in CATALOGUE])] == []
 
 
-@each(slow_if="NTM|LSTM|Flow|SelfAttention|Reversible")
+@each(slow_if="NTM|LSTM|Flow|SelfAttention|Reversible|Experts")
 def test_gradients_match_finite_differences(case):
     check_gradients(*case)
 
 
-@each(slow_if="NTM|LSTM|Flow|Attention")
+@each(slow_if="NTM|LSTM|Flow|Attention|Experts")
 def test_transforms_and_bfloat16_change_nothing(case, tmp_path):
     layer, *inputs = case
     variables = jax.jit(transform(layer).init)(KEY, *inputs)

@@ -14,6 +14,8 @@ from ginrail.base.errors import first_line
 from ginrail.checks.subject import CheckFailed, ModelUnderTest, NotApplicable
 from ginrail.core import transform
 from ginrail.core.frame import ByPath
+from ginrail.layers.attention.kernels.choice import Kernels
+from ginrail.layers.attention.kernels.fitting import Target
 from ginrail.training.step.options import StepOptions
 from ginrail.training.step.scored import Scored
 
@@ -58,7 +60,9 @@ def agreement(subject: ModelUnderTest, seed: int) -> str:
 
 def _gradients(subject: ModelUnderTest, seed: int, custom_rules: bool = True) -> ByPath:
     own = subject.variables(seed)
-    scored = transform(Scored(replace(StepOptions.of(subject.trainer), lora=None)))
+    # The plain forms, which are also the ones that are counted, have no loop of unknown length.
+    plain = None if custom_rules else Kernels("xla", Target(jax.default_backend()), None, True)
+    scored = transform(Scored(replace(StepOptions.of(subject.trainer), lora=None), kernels=plain))
 
     def loss(params: ByPath, key: jax.Array, batch: Any) -> jax.Array:
         first = scored.init(key, batch) if subject.trainer.objective else own  # for its companions

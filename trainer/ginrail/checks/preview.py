@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ginrail.checks.examples import ExampleView
 from ginrail.data.interface import spec_of
+from ginrail.layers.experts.layer import idle_parameters
 from ginrail.runs.state import without_companions
 from ginrail.training import Trainer
 from ginrail.training.startup.preflight import Preflight
@@ -28,6 +29,7 @@ def preview(trainer: Trainer) -> dict[str, Any]:
     preflight = trainer.preflight()
     view = ExampleView(preflight.batch, spec_of(trainer.data), preflight.splits)
     examples = map(view.parts, range(min(EXAMPLES, len(preflight.batch.target))))
+    traced, count = preflight.steps.traced, preflight.steps.shapes.count_parameters()
     return {
         "data": preflight.splits.description,
         "details": dict(preflight.splits.details),
@@ -35,7 +37,8 @@ def preview(trainer: Trainer) -> dict[str, Any]:
         "batch": {name: f"{x.dtype}{list(x.shape)}" for name, x in view.arrays.items()},
         "examples": [{"chat": x["chat"]} if "chat" in x else x for x in examples],
         "layers": _layers(preflight),
-        "parameters": preflight.steps.shapes.count_parameters(),
+        "parameters": count,
+        "active_parameters": count - idle_parameters(traced.variables, traced.structure.calls),
     }
 
 
@@ -51,6 +54,8 @@ def describe(result: dict[str, Any]) -> str:
         each = f"{copies} x " if size and copies > 1 else ""
         rows.append((path, layer, shape, f"{each}{size:,}"))
     rows.append(("total", "", "", f"{result['parameters']:,}"))
+    if result["active_parameters"] < result["parameters"]:
+        rows.append(("active for each token", "", "", f"{result['active_parameters']:,}"))
     a, b, c, d = (max(map(len, column)) for column in zip(*rows, strict=True))
     table = [f"{w:<{a}}  {x:<{b}}  {y:<{c}}  {z:>{d}}" for w, x, y, z in rows]
     return "\n".join([*lines, "", *table, ""])

@@ -81,6 +81,12 @@ def collected() -> dict[str, tuple[jax.Array, jax.Array]]:
     return totals
 
 
+def position_weights(batch: int, length: int) -> jax.Array:
+    """How much each position at hand counts, in a model that reports terms."""
+    weights = current_frame().seed.weights
+    return weights_by_position(jnp.ones(batch) if weights is None else weights, batch, length)
+
+
 def weights_by_position(weights: jax.Array, batch: int, length: int) -> jax.Array:
     """Where the positions aren't the target's, those of an example share its weight evenly."""
     if weights.shape[:2] == (batch, length):

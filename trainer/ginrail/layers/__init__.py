@@ -13,6 +13,7 @@ from ginrail.layers.combinators import Branch, Chunked, Parallel, Residual, Sele
 from ginrail.layers.convolution import AvgPool, Conv, MaxPool
 from ginrail.layers.dense import Dense, Embedding, FeedForward
 from ginrail.layers.dropout import Dropout
+from ginrail.layers.experts import Experts, Router
 from ginrail.layers.flows import ActNorm, AffineCoupling, Dequantize, Flow, InvertibleConv, Squeeze
 from ginrail.layers.initializers import Constant, Normal, Orthogonal, VarianceScaling
 from ginrail.layers.memory import NTM
@@ -41,6 +42,7 @@ __all__ = [
     "DotProductAttention",
     "Dropout",
     "Embedding",
+    "Experts",
     "FeedForward",
     "Flatten",
     "Flow",
@@ -61,6 +63,7 @@ __all__ = [
     "ReversibleBlock",
     "ReversibleStack",
     "Rotary",
+    "Router",
     "Select",
     "SelfAttention",
     "Serial",

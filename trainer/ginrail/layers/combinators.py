@@ -9,8 +9,11 @@ import jax
 from ginrail.base.errors import UsageError
 from ginrail.base.ranges import Count, MayChange
 from ginrail.core import Layer, child, scan_chunks, splittable
+from ginrail.core.frame import ByPath, current_frame
 
 Layers = Sequence[Layer] | dict[str, Layer]
+# Where in the state a chunked layer keeps what its chunks remembered.
+REMEMBERED = "remembered_in_chunks"
 
 
 @splittable
@@ -117,7 +120,29 @@ class Chunked:
     chunk_size: MayChange[Count] = 1024
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return scan_chunks(lambda _, chunk: (None, self.layer(chunk)), None, x, self.chunk_size)[1]
+        frame = current_frame()
+        path, is_recording = frame.next_use(REMEMBERED), frame.recording
+
+        def on_chunk(_: None, chunk: tuple[jax.Array, ByPath]) -> tuple[None, Any]:
+            inner, (part, replayed) = current_frame(), chunk
+            before, inner.recording = set(inner.state), is_recording
+            inner.state.update(replayed)
+            y, remembered = self.layer(part), {}
+            # What the layer remembers is joined and cut as its input is.
+            if inner is not frame and (is_recording or replayed):
+                remembered = {k: inner.state.pop(k) for k in inner.state.keys() - before}
+            return None, (y, {k: own for k, own in remembered.items() if _is_along(own, part)})
+
+        chunks = x, frame.state.get(path, {})
+        _, (y, remembered) = scan_chunks(on_chunk, None, chunks, self.chunk_size)
+        if is_recording and remembered:
+            frame.state[path] = remembered
+        return y
+
+
+def _is_along(values: Any, x: Any) -> bool:
+    leading = jax.tree.leaves(x)[0].shape[:2]
+    return all(value.shape[:2] == leading for value in jax.tree.leaves(values))
 
 
 def _children(layers: Layers) -> list[Layer]:

@@ -28,7 +28,7 @@ from ginrail.core.transforms.stacking import (
     scans_of,
     unrolled,
 )
-from ginrail.layers.combinators import Chunked
+from ginrail.layers.combinators import REMEMBERED, Chunked
 
 Streams = tuple[jax.Array, jax.Array]
 _HALVES = "attention", "feed_forward"
@@ -126,16 +126,18 @@ class _Half(Stack):
     ) -> tuple[Streams, Streams, ByPath, Any]:
         """From the outputs and their gradients: the inputs, and the gradients of all it read."""
         params, scatter = jax.vjp(all_gathered, params)
+        slots = (x for k, x in state.items() if k.startswith(f"{self.paths[0]}/{REMEMBERED}"))
+        remembered = next(slots, {}) if self.chunk_size else {}
 
         def step(carry: Any, seed: Seed, chunk: Any) -> tuple[Any, Any]:
-            (d_total, state), ((x, y), (d_x, d_y)) = carry, chunk
+            (d_total, state), ((x, y), (d_x, d_y), replayed) = carry, chunk
 
             def run(params: ByPath, floats: Any, x: jax.Array) -> tuple[Any, ByPath]:
                 inputs = jax.tree.map(lambda c, f: c if f is None else f, context, floats)
                 inputs = inputs if self.takes_context else ()
-                update, written = self.on_chunk(params, state, seed, x, *inputs)
+                update, written = self.on_chunk(params, state | replayed, seed, x, *inputs)
                 update = jnp.broadcast_to(update, y.shape).astype(y.dtype)
-                return (update, terms_in(written)), written
+                return (update, terms_in(written)), {path: written[path] for path in state}
 
             (update, _), pull_back, state = jax.vjp(run, params, _floats(context), x, has_aux=True)
             *d_read, d_more = pull_back((d_y, d_terms))
@@ -143,9 +145,9 @@ class _Half(Stack):
 
         # A chunked layer is rebuilt and differentiated in one visit to each chunk.
         zeros = jax.tree.map(jnp.zeros_like, [params, _floats(context)])
-        ((d_params, d_context), _), (before, d_x) = over_chunks(
-            step, (zeros, state), seed, (outputs, grads), self.chunk_size or outputs[0].size
-        )
+        chunks, size = (outputs, grads, remembered), self.chunk_size or outputs[0].size
+        (d_read, _), (before, d_x) = over_chunks(step, (zeros, state), seed, chunks, size)
+        d_params, d_context = d_read
         return (before, outputs[0]), (grads[1], d_x), scatter(d_params)[0], d_context
 
 

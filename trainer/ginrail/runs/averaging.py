@@ -58,7 +58,8 @@ def mean_of(
         # The mean of products isn't the product of means. Side by side, the factors give it.
         each = [read(index, adapters) for index in range(len(records))]
         for name in adapters:
-            mean[name] = jnp.concatenate([x[name] for x in each], int(name.endswith(lora.DOWN)))
+            rank_axis = -1 if name.endswith(lora.DOWN) else -2
+            mean[name] = jnp.concatenate([x[name] for x in each], rank_axis)
         patterns, rank, scale, dropout = constants[lora.SETTINGS]
         changed[lora.SETTINGS] = patterns, rank * len(records), scale / len(records), dropout
     state = states[-1].filled(mean)

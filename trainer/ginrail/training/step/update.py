@@ -15,6 +15,7 @@ from ginrail.core.frame import ByPath
 from ginrail.core.shards import Stacked, by_layer, moved, unstacked
 from ginrail.core.structure import observed_structure
 from ginrail.data.loading.batches import Batch
+from ginrail.layers.experts import load
 from ginrail.optim import described_by
 from ginrail.optim.wrappers import is_schedule_free, schedule_free_average
 from ginrail.parallel.layouts import Layout
@@ -117,13 +118,14 @@ class Steps:
         state = StackedState.of(TrainState(variables), traced.groups).map_parts(first, stacks or {})
         if self._is_outdated:
             return state
-        return state.with_average_state(without(mutable_state(variables), traced.frozen_state))
+        shared = traced.frozen_state | load.state_of_routers(variables.state)
+        return state.with_average_state(without(mutable_state(variables), shared))
 
     def update(
         self, traced: Traced, old: StackedState, inputs: StepInputs, batch: Batch
     ) -> tuple[StackedState, StepOutputs]:
         variables = old.variables
-        gradients, (totals, written) = self._passes.gradients(traced, variables, inputs, batch)
+        gradients, totals, written = self._gradients(traced, variables, inputs, batch)
         # The averaged weights have statistics of their own, from a pass of their own.
         if fitted := old.rest.average_state():
             after = self._passes.state_after(traced, old.averaged(), inputs, batch)
@@ -168,6 +170,17 @@ class Steps:
             change = jax.tree.map(jnp.subtract, after, before)
             logged = jnp.stack([logged, squared_norms(after), squared_norms(change)])
         return new.with_model_state(state), StepOutputs(loss, weight, norm, finite, totals, logged)
+
+    def _gradients(
+        self, traced: Traced, variables: Variables, inputs: StepInputs, batch: Batch
+    ) -> tuple[ByPath, dict[str, Total], ByPath]:
+        """With the totals and the new state, of which the routers' follows the whole batch."""
+        counters = load.counters_for(mutable_state(variables))
+        counting = replace(variables, params=variables.params | counters)
+        gradients, (totals, written) = self._passes.gradients(traced, counting, inputs, batch)
+        counts = {path: gradients.pop(path) for path in counters}
+        followed, logged = load.after_step(variables.state, counts, traced.frozen_state)
+        return gradients, totals | logged, written | followed
 
     def _is_schedule_free(self, optimizer: Any) -> bool:
         return not self._is_outdated and is_schedule_free(optimizer)
