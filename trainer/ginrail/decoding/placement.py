@@ -10,6 +10,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from ginrail.base.axes import TENSOR
 from ginrail.core import Variables
 from ginrail.core.shards import Stacked
 
@@ -19,7 +20,7 @@ def by_rows(tree: Any, like: Any) -> Any:
     if (mesh := _mesh_of(like)) is None:
         return tree
     # Along the tensor axis, devices share their rows.
-    axes = [axis for axis in mesh.auto_axes if axis != "tensor"]
+    axes = [axis for axis in mesh.auto_axes if axis != TENSOR]
     parts = np.cumprod([mesh.shape[axis] for axis in axes], dtype=int)
 
     def cut(x: jax.Array) -> jax.Array:
