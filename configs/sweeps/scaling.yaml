@@ -1,6 +1,6 @@
 # For decoder_scaling.gin and `report --scaling`: five widths at each of three budgets.
 Trainer.flops: [8e9, 2.4e10, 7.2e10]
-DecoderLM.d_model: [8, 12, 16, 24, 36]
+DecoderLM.d_model: [12, 16, 24, 36, 56]
 
 derived:
   DecoderLM.d_ff: 2 * d_model

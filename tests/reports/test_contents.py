@@ -12,8 +12,10 @@ import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 from matplotlib.figure import Figure
+from PIL import Image
 
 from ginrail.base.paths import as_path
+from ginrail.reports.drawing import drawn
 from ginrail.reports.figures import Curves
 from ginrail.reports.report import Report, View
 from ginrail.sweeps.results import Result, Summary, write_results
@@ -224,6 +226,23 @@ def test_of_many_settings_the_best_are_named_and_divergence_does_not_flatten_the
     assert len(axes.lines) == 20
     (axes,), _ = panels([run("calm", losses(3, 2)), run("wild", losses(3, 1e6))])
     assert 3 < axes.get_ylim()[1] < 4
+
+
+@pytest.mark.parametrize(
+    ("count", "name", "is_for_paper"),
+    [
+        (12, "SEQ_LEN_WINDOW_OF_MY_WIDE_MODEL", True),
+        pytest.param(12, "W" * 65, False, marks=pytest.mark.slow),
+        pytest.param(12, "W" * 240, True, marks=pytest.mark.slow),
+        pytest.param(40, "M" * 30, True, marks=pytest.mark.slow),
+    ],
+)
+def test_a_legend_stays_within_its_figure(count, name, is_for_paper):
+    paths = [run(f"{n}{name}", data=str(n)) for n in range(count)]
+    figure = Curves(Report(paths, View()), is_for_paper)
+    pixels = np.array(Image.open(io.BytesIO(drawn([figure], "png"))).convert("L"))
+    assert figure.width == (3.25 if is_for_paper else 12)
+    assert min(pixels[0].min(), pixels[-1].min(), pixels[:, [0, -1]].min()) == 255
 
 
 def test_names_stay_text_in_every_format():

@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 import statistics
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -18,16 +19,17 @@ from ginrail.base.breakdowns import Breakdown, grid_of
 from ginrail.base.errors import UsageError
 from ginrail.reports.curves import Curve
 from ginrail.reports.groups import Group
+from ginrail.reports.legends import Legend
 from ginrail.reports.metrics import Metric
 from ginrail.reports.report import Report
 from ginrail.reports.runs import Sweep
 from ginrail.reports.table_formats import printable
-from ginrail.reports.tables import Table
+from ginrail.reports.tables import Table, abbreviated
 from ginrail.sweeps.results import keys_of
 
 # In inches: a page on a screen, and a paper's column and its full width.
-_PAGE_WIDTH, _COLUMN_WIDTH, _PAPER_WIDTH = 12, 3.25, 6.75
-_PAGE_FONT, _PAPER_FONT = 9, 8
+PAGE_WIDTH, _COLUMN_WIDTH, PAPER_WIDTH = 12, 3.25, 6.75
+PAGE_FONT, PAPER_FONT = 9, 8
 _COLUMNS, _MOST_PANELS = 3, 60
 # With more settings than the first, only so many have a colour and a name.
 _MOST_NAMED, _BEST_NAMED = 12, 6
@@ -70,30 +72,22 @@ class Curves:
             raise UsageError(
                 f"--metrics matches {count} metrics, and a figure holds {_MOST_PANELS}. Narrow it."
             )
-        self._columns, self.width, panel_height = _COLUMNS, float(_PAGE_WIDTH), 2.9
+        self._columns, self.width, panel_height = _COLUMNS, float(PAGE_WIDTH), 2.9
         if is_for_paper:
             self._columns = 2 if count == 4 else max(1, min(count, _COLUMNS))
-            self.width = _PAPER_WIDTH if count > 1 else _COLUMN_WIDTH
+            self.width = PAPER_WIDTH if count > 1 else _COLUMN_WIDTH
             panel_height = 1.85 if self._columns == _COLUMNS else 2.2
         self._styles = _styles(report)
         self._unit, self._x_label = self._x_axis()
-        self._legend_items = self._legend()
-        self.font_size = _PAPER_FONT if is_for_paper else _PAGE_FONT
-        size = self.font_size / 72
-        longest = max((len(label) for label, _ in self._legend_items), default=0)
-        item_width = size * (0.56 * longest + 4.5)
-        self.width = max(self.width, item_width)
-        lines = math.ceil(len(self._legend_items) / int(self.width / item_width))
-        self._across = math.ceil(len(self._legend_items) / max(1, lines))
-        self.height = panel_height * _rows(count, self._columns) + 1.6 * size * (lines + 1)
+        self.font_size = PAPER_FONT if is_for_paper else PAGE_FONT
+        self._legend = Legend(self._legend_items(), self.width, self.font_size)
+        self.height = panel_height * _rows(count, self._columns) + self._legend.height
 
     def draw(self, figure: Any) -> None:
         rows = _rows(len(self._metrics), self._columns)
         for index, metric in enumerate(self._metrics, 1):
             self._draw_panel(figure.add_subplot(rows, self._columns, index), metric)
-        if self._legend_items:
-            labels, handles = zip(*self._legend_items, strict=True)
-            figure.legend(handles, labels, loc="outside upper center", ncols=self._across)
+        self._legend.draw(figure)
 
     def _draw_panel(self, axes: Any, metric: Metric) -> None:
         report, view = self._report, self._report.view
@@ -105,12 +99,12 @@ class Curves:
         lines = re.findall(r".{1,26}$|.{1,26}[/ ]|.{26}", printable(metric.title))
         axes.set(xlabel=self._x_label, ylabel="\n".join([*lines, *(f"({x})" for x in remarks)]))
         if view.log_x:
-            _logarithmic(axes, "x")
+            logarithmic(axes, "x")
         elif view.x != "time":
             axes.xaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
             axes.xaxis.set_major_formatter(lambda x, _: self._count(x))
         if view.log_y and any((curve.mean > 0).any() for curve in curves.values()):
-            _logarithmic(axes, "y")
+            logarithmic(axes, "y")
         shown = {group: curve for group, curve in curves.items() if group in self._styles}
         for group, curve in shown.items():
             self._draw_curve(axes, group, curve, is_dotted=metric.split == "eval")
@@ -158,8 +152,8 @@ class Curves:
         chosen = np.unique(spaced(1, len(curve.x), most).round().astype(int)) - 1
         return Curve(*(values[chosen] for values in curve))
 
-    def _legend(self) -> list[tuple[str, Line2D]]:
-        items = [(printable(x.label), Line2D([], [], **own)) for x, own in self._styles.items()]
+    def _legend_items(self) -> list[tuple[str, Line2D]]:
+        items = [(x.label, Line2D([], [], **own)) for x, own in self._styles.items()]
         if others := sum(bool(x.runs) and x not in self._styles for x in self._report.groups):
             items.append((f"{others} other settings", Line2D([], [], color=_OTHERS["color"])))
         if any(
@@ -187,7 +181,7 @@ class Curves:
     def _count(self, x: float) -> str:
         """As in 20k and 1.5B. FLOPs go by powers of ten."""
         if self._report.view.x == "flops":
-            return _short(x)
+            return abbreviated(x, 4)
         power = min(4, int(math.log10(max(abs(x), 1)) // 3))
         return f"{x / 1000**power:g}{' kMBT'[power]}".strip()
 
@@ -198,23 +192,27 @@ class Breakdowns:
     def __init__(self, report: Report, is_for_paper: bool = False) -> None:
         self._styles = _styles(report)
         self.panels: list[Callable[[Any], None]] = []
+        lines: dict[Group, Line2D] = {}
         for figure, by_group in report.breakdowns.items():
             shown = {group: x for group, x in by_group.items() if group in self._styles}
             if any(len(place) == 1 for values in shown.values() for place in values):
                 self.panels.append(partial(self._draw_lines, figure, shown))
+                lines |= {group: Line2D([], [], **self._styles[group]) for group in shown}
             else:
                 self.panels += [partial(_draw_grid, figure, *item) for item in shown.items()]
         count = len(self.panels)
-        self._columns, self.width, height = _COLUMNS, float(_PAGE_WIDTH), 2.9
+        self._columns, self.width, height = _COLUMNS, float(PAGE_WIDTH), 2.9
         if is_for_paper:
             self._columns, height = min(count, 2) or 1, 2.2
-            self.width = _PAPER_WIDTH if count > 1 else _COLUMN_WIDTH
-        self.font_size = _PAPER_FONT if is_for_paper else _PAGE_FONT
-        self.height = height * _rows(count, self._columns)
+            self.width = PAPER_WIDTH if count > 1 else _COLUMN_WIDTH
+        self.font_size = PAPER_FONT if is_for_paper else PAGE_FONT
+        self._legend = Legend([(x.label, lines[x]) for x in lines], self.width, self.font_size)
+        self.height = height * _rows(count, self._columns) + self._legend.height
 
     def draw(self, figure: Any) -> None:
         for index, panel in enumerate(self.panels, 1):
             panel(figure.add_subplot(_rows(len(self.panels), self._columns), self._columns, index))
+        self._legend.draw(figure)
 
     def _draw_lines(self, figure: str, by_group: Mapping[Group, Breakdown], axes: Any) -> None:
         axes.set(
@@ -223,9 +221,8 @@ class Breakdowns:
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter(lambda x, _: f"{x:,.0f}")
         for group, values in by_group.items():
-            style = self._styles[group] | {"label": printable(group.label), "marker": "o"}
+            style = self._styles[group] | {"marker": "o"}
             axes.plot([x for (x,) in values], list(values.values()), **style)
-        axes.legend()
 
 
 def _draw_grid(figure: str, group: Group, cells: Breakdown, axes: Any) -> None:
@@ -244,7 +241,7 @@ def _draw_grid(figure: str, group: Group, cells: Breakdown, axes: Any) -> None:
 class Effects:
     """A sweep's metric against each of its parameters, with a point for each trial."""
 
-    width, font_size = _PAGE_WIDTH, _PAGE_FONT
+    width, font_size = PAGE_WIDTH, PAGE_FONT
 
     def __init__(self, sweep: Sweep) -> None:
         self._sweep, self._keys = sweep, keys_of(sweep.results)
@@ -259,7 +256,7 @@ class Effects:
             try:
                 places = list(map(float, places))
                 if places and 0 < 8 * min(places) <= max(places):
-                    _logarithmic(axes, "x")
+                    logarithmic(axes, "x")
                 if len(set(places)) <= 6:
                     axes.set_xticks(sorted(set(places)), [f"{x:.4g}" for x in sorted(set(places))])
                     axes.set_xticks([], minor=True)
@@ -278,20 +275,21 @@ class Effects:
                     _show_between(axes, min(usual), max(usual))
                     axes.set_title(f"{beyond} trial(s) far above", loc="right")
             if index == 1 and shown:
-                axes.legend(title=printable(self._sweep.name), frameon=True)
+                axes.legend(title=textwrap.fill(printable(self._sweep.name), 30), frameon=True)
 
 
 class TablePicture:
     """A table, for a picture that has no page around it."""
 
-    width, font_size = _PAGE_WIDTH, _PAGE_FONT
+    width, font_size = PAGE_WIDTH, PAGE_FONT
 
     def __init__(self, title: str, table: Table, most: int = 20) -> None:
-        cells = [[printable(str(x))[:40] for x in row] for row in table.lines[: most + 1]]
+        lines = table.lines[: most + 1] if table.rows else []
+        cells = [[printable(str(x))[:40] for x in row] for row in lines]
         self._title = printable(title)
         self._lines = tabulate(cells, tablefmt="plain", disable_numparse=True).split("\n")
         self._lines += [f"and {len(table.rows) - most} more"] * (len(table.rows) > most)
-        self._lines += map(printable, table.notes)
+        self._lines += [x for note in table.notes for x in textwrap.wrap(printable(note), 150)]
         self.height = 0.5 + 0.16 * len(self._lines)
 
     def draw(self, figure: Any) -> None:
@@ -301,24 +299,19 @@ class TablePicture:
         figure.text(0.02, 1 - 0.35 / self.height, text, family="monospace", size=size, va="top")
 
 
-def _logarithmic(axes: Any, which: str) -> None:
+def logarithmic(axes: Any, which: str) -> None:
     """With labels of our own, since Matplotlib's are mathtext, which is off."""
 
     def between_powers(x: float, _: int) -> str:
         low, high = axis.get_view_interval()
         digits = next((own for ratio, own in _MINOR_LABELS[which] if high < ratio * low), "")
         # Under a factor of 2 the ticks may be finer than one digit, and are few.
-        return _short(x) if f"{x:e}"[0] in digits or high < 2 * low else ""
+        return abbreviated(x, 4) if f"{x:e}"[0] in digits or high < 2 * low else ""
 
     axes.set(**{f"{which}scale": "log"})
     axis = getattr(axes, f"{which}axis")
-    axis.set_major_formatter(lambda x, _: _short(x))
+    axis.set_major_formatter(lambda x, _: abbreviated(x, 4))
     axis.set_minor_formatter(between_powers)
-
-
-def _short(x: float) -> str:
-    mantissa, _, power = f"{x:.4g}".partition("e")
-    return f"{mantissa}e{int(power)}" if power else mantissa
 
 
 def _leave_out_divergence(axes: Any, curves: Sequence[Curve]) -> None:

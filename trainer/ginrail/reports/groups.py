@@ -5,13 +5,15 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from ginrail.base.direction import subset_in
 from ginrail.reports.labels import differences, independent, label_of, readable
 from ginrail.reports.metrics import Metric
 from ginrail.reports.runs import BRANCH_FROM, LoggedRun, Sweep
 from ginrail.runs.basis import Texts
+from ginrail.runs.totals import Scale
 from ginrail.sweeps.results import Result, grouped, ranking
 
 # Runs that differ in more are better known by their folders' names.
@@ -48,6 +50,13 @@ class Group:
     @property
     def seeds(self) -> int:
         return len(self.trials or self.runs)
+
+    @cached_property
+    def scale(self) -> Scale:
+        """At the last step, as the mean over seeds."""
+        scales: list[Any] = [Scale.of(run.record, run.rows, run.steps) for run in self.runs]
+        columns = zip(*scales, strict=True)
+        return Scale(*(round(statistics.mean(x)) if all(x) else None for x in columns))
 
     @property
     def note(self) -> str:

@@ -1,5 +1,6 @@
 """A report as one HTML page that needs nothing else."""
 
+from collections.abc import Sequence
 from html import escape
 
 from ginrail.reports import tables
@@ -9,7 +10,6 @@ from ginrail.reports.metrics import summary
 from ginrail.reports.ownership import HTML_START
 from ginrail.reports.report import Report
 from ginrail.reports.table_formats import as_html
-from ginrail.reports.tables import Table
 from ginrail.sweeps.results import keys_of
 
 _HEAD = """<style>
@@ -36,28 +36,26 @@ def results_title(report: Report) -> str:
     return f"Ranking of {', and of '.join(rankings)}" if rankings else "Results"
 
 
-def page(report: Report) -> str:
+def page(report: Report, first: Sequence[tuple[str, str]] = ()) -> str:
+    """`first` has further sections' titles and HTML."""
     sections = [
-        (results_title(report), _table(tables.results(report, lists_trials=True))),
+        *first,
+        (results_title(report), as_html(tables.results(report, lists_trials=True))),
         ("Learning curves", drawn(plots(report), "svg").decode() + _caption(report)),
         *(
             (f"{x.metric} against each parameter", drawn([Effects(x)], "svg").decode())
             for x in report.sweeps
             if keys_of(x.results)
         ),
-        ("Bindings that differ", _table(tables.all_differences(report))),
-        ("Resumes", _table(tables.resumes(report))),
-        *((f"Trials of {x.name}", _table(tables.trials(x))) for x in report.sweeps),
+        ("Bindings that differ", as_html(tables.all_differences(report))),
+        ("Resumes", as_html(tables.resumes(report))),
+        *((f"Trials of {x.name}", as_html(tables.trials(x))) for x in report.sweeps),
     ]
     for run in (group.runs[0] for group in named(report)):
         if run.sample:
             sections.append((f"A sample of {run.name}", f"<pre>{escape(run.sample)}</pre>"))
     body = "".join(f"<h2>{escape(title)}</h2>\n{html}\n" for title, html in sections if html)
     return HTML_START + _HEAD + body
-
-
-def _table(table: Table) -> str:
-    return as_html(table) if table.rows else ""
 
 
 def _caption(report: Report) -> str:

@@ -150,6 +150,7 @@ class Report:
             "note": group.note,
             "runs": [run.path for run in group.runs],
             "steps": [run.steps for run in group.runs],
+            **group.scale._asdict(),
             "metrics": {name: score._asdict() for name, score in scores.items() if score},
             "curves": {
                 name: {

@@ -8,6 +8,7 @@ from typing import Any
 from ginrail.reports.ownership import CSV_FIRST, CSV_LAST, LATEX_MARK, MARKDOWN_MARK
 from ginrail.reports.report import Report
 from ginrail.reports.tables import Cell, Number, Table, setting_columns
+from ginrail.runs.totals import Scale
 from ginrail.sweeps.results import csv_of
 
 _LATEX = {c: f"\\{c}" for c in "#$%&_{}"} | {
@@ -39,7 +40,7 @@ def as_html(table: Table) -> str:
     kinds = [' class="number"' * table.is_numeric(n) for n in range(len(table.header))]
     rows = row(table.header, "th") + "".join(row(cells, "td") for cells in table.rows)
     notes = f"<p>{html.escape(' '.join(table.notes))}</p>" if table.notes else ""
-    return f"<div><table>{rows}</table></div>{notes}"
+    return f"<div><table>{rows}</table></div>{notes}" if table.rows else notes
 
 
 def as_markdown(table: Table) -> str:
@@ -81,6 +82,7 @@ def as_csv(report: Report) -> str:
         columns.append((f"{metric.heading} spread", [x and x.spread for x in scores]))
         if any(subsets := [x and x.subset for x in scores]):
             columns.append((f"{metric.heading} subset", subsets))
+    columns += [(name, [getattr(x.scale, name) for x in groups]) for name in Scale._fields]
     rows: list[list[Any]] = [[*CSV_FIRST, *(name for name, _ in columns), *CSV_LAST]]
     for n, x in enumerate(groups):
         steps = min((run.steps for run in x.runs), default=0)

@@ -10,6 +10,7 @@ from ginrail.reports.labels import differences, readable, short_keys, value_of
 from ginrail.reports.metrics import Metric
 from ginrail.reports.report import Report
 from ginrail.reports.runs import Sweep
+from ginrail.runs.totals import Scale
 from ginrail.sweeps.display import brief
 from ginrail.sweeps.results import keys_of
 
@@ -58,6 +59,7 @@ def results(report: Report, lists_trials: bool = False) -> Table:
     seeds = [str(group.seeds) for group in groups]
     steps = [_range([run.steps for run in group.runs] or [0]) for group in groups]
     best_steps = list(map(_best_steps, groups))
+    scales = _scale_columns([group.scale for group in groups])
     columns: list[tuple[str, Sequence[Cell]]] = [
         ("rank", [Number(str(x.rank)) if x.rank else "" for x in groups]),
         ("run", [x.name for x in groups if is_named]),
@@ -66,11 +68,14 @@ def results(report: Report, lists_trials: bool = False) -> Table:
         ("seeds", [Number(x) for x in seeds if len(set(seeds)) > 1]),
         ("last step", [Number(x) for x in steps if len(set(steps)) > 1]),
         ("best step", [Number(x) if x else "" for x in best_steps]),
+        *((name, cells) for name, cells in scales if len(set(cells)) > 1),
         *((x.heading, _numbers(report, x, own)) for x, own in scores.items()),
         ("note", [x.note for x in groups]),
         ("trials", [", ".join(str(t.trial) for t in x.trials) for x in groups if lists_trials]),
     ]
     notes = [f"After {steps[0]} steps."] if len(set(steps)) == 1 else []
+    if shared := [f"{x[0]} {name}" for name, x in scales if len(set(x)) == 1 and x[0]]:
+        notes.append(f"With {', '.join(shared)}.")
     if set(seeds) - {"1"}:
         count = f"{seeds[0]} " if len(set(seeds)) == 1 else ""
         notes.append(f"Mean ± standard deviation over {count}seeds.")
@@ -126,10 +131,25 @@ def trials(sweep: Sweep) -> Table:
         ("seed", ["" if x.seed is None else str(x.seed) for x in found]),
         ("state", [x.state for x in found]),
         ("steps", [Number(str(x.steps)) for x in found]),
+        *_scale_columns([Scale(x.parameters, x.tokens, x.flops) for x in found]),
         (sweep.metric, ["" if x.value is None else Number(f"{x.value:#.5g}") for x in found]),
         ("cause", [x.cause for x in found]),
     ]
     return Table.of_columns(columns, [])
+
+
+def abbreviated(x: float, digits: int = 3) -> str:
+    """As in 1.25e9."""
+    mantissa, _, power = f"{x:.{digits}g}".partition("e")
+    return f"{mantissa}e{int(power)}" if power else mantissa
+
+
+def _scale_columns(scales: Sequence[Scale]) -> list[tuple[str, list[Cell]]]:
+    return [
+        ("parameters", [Number(f"{x.parameters:,}") if x.parameters else "" for x in scales]),
+        ("tokens", [Number(f"{x.tokens:,}") if x.tokens else "" for x in scales]),
+        ("FLOPs", [Number(f"{x.flops:.2e}") if x.flops else "" for x in scales]),
+    ]
 
 
 def _numbers(report: Report, metric: Metric, scores: Sequence[Score | None]) -> list[Cell]:

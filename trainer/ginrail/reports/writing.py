@@ -10,13 +10,18 @@ from ginrail.reports.figures import Effects, TablePicture, plots
 from ginrail.reports.ownership import SVG_MARK, is_ours
 from ginrail.reports.page import page, results_title
 from ginrail.reports.report import Report
-from ginrail.reports.table_formats import as_csv, as_latex, as_markdown
+from ginrail.reports.scaling import Scaling
+from ginrail.reports.scaling_figure import ScalingFigure
+from ginrail.reports.table_formats import as_csv, as_html, as_latex, as_markdown
 from ginrail.sweeps.results import keys_of
 
+_Formats = dict[str, Callable[[Report], str | bytes]]
 
-def write(report: Report, output: str) -> None:
+
+def write(report: Report, output: str, scaling: Scaling | None = None) -> None:
     file = as_path(output)
-    if (render := _FORMATS.get(file.suffix.lower())) is None:
+    formats = _FORMATS | (_formats_of(scaling) if scaling else {})
+    if (render := formats.get(file.suffix.lower())) is None:
         endings = ".pdf, .svg, .csv, .md, .tex, .html or .png"
         raise UsageError(f"--output is {output}. End its name with {endings}.")
     try:
@@ -56,7 +61,26 @@ def _figure(report: Report, form: str) -> bytes:
     return drawn(plots(report, is_for_paper=True), form)
 
 
-_FORMATS: dict[str, Callable[[Report], str | bytes]] = {
+def _formats_of(scaling: Scaling) -> _Formats:
+    """A page gains a section, and a figure or a table is of the fit alone."""
+    title, table = "Scaling laws", scaling.table()
+    figure, for_paper = ScalingFigure(scaling), [ScalingFigure(scaling, is_for_paper=True)]
+
+    def with_fit(report: Report) -> str:
+        return page(report, [(title, drawn([figure], "svg").decode() + as_html(table))])
+
+    return {
+        ".html": with_fit,
+        ".htm": with_fit,
+        ".png": lambda _: drawn([figure, TablePicture(title, table, len(table.rows))], "png"),
+        ".pdf": lambda _: drawn(for_paper, "pdf"),
+        ".svg": lambda _: f"{SVG_MARK}\n".encode() + drawn(for_paper, "svg"),
+        ".md": lambda _: as_markdown(table),
+        ".tex": lambda _: as_latex(table),
+    }
+
+
+_FORMATS: _Formats = {
     ".html": page,
     ".htm": page,
     ".png": _picture,
