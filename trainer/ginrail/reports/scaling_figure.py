@@ -30,9 +30,8 @@ class ScalingFigure:
         self._scaling, self._points = scaling, scaling.points
         self._sound = [curve for curve in scaling.curves if not curve.flaw]
         self._norm = LogNorm(self._points.flops.min() / 1.2, self._points.flops.max() * 1.2)
-        self.width, self.font_size, height = (
-            (PAPER_WIDTH, PAPER_FONT, 2.2) if is_for_paper else (PAGE_WIDTH, PAGE_FONT, 3.3)
-        )
+        self.width: float = PAPER_WIDTH if is_for_paper else PAGE_WIDTH
+        self.font_size, height = (PAPER_FONT, 2.2) if is_for_paper else (PAGE_FONT, 3.3)
         entries = [
             ("parabola", {"color": _COLOURS(0.5), **_PARABOLA}, scaling.curves),
             ("its minimum", _MINIMUM, self._sound),
