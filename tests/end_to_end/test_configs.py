@@ -64,7 +64,7 @@ ALIKE += ["reformer_duplication_1024", "reformer_fast", "reformer_tiny", "shakes
 def test_no_shipped_config_is_left_out():
     # These only resize another config, which making them small would undo.
     resized = {"bench_r4k_deep", "bench_r16k", "bench_r64k", "decoder_8b", "decoder_70b"}
-    resized |= {"moe_30b", "reformer_8k", "shakespeare_best"}
+    resized |= {"decoder_scaling", "moe_30b", "reformer_8k", "shakespeare_best"}
     assert {*SMALL, *resized} == {path.stem for path in SHIPPED.glob("*.gin")}
 
 
