@@ -91,6 +91,7 @@ def test_two_hosts_with_sharded_weights_draw_what_one_device_does(tmp_path, monk
 
 
 @pytest.mark.slow
+@pytest.mark.xfail(jax.__version_info__ < (0, 11), reason="Its XLA gathers all layers at once.")
 @pytest.mark.parametrize("batch", [1, 4])
 def test_the_loop_holds_no_gathered_copy_of_sharded_weights(batch, optimised):
     model, mesh = transform(DecoderLM(64, 128, 256, 8, 2)), Mesh(np.array(DEVICES), ("shard",))

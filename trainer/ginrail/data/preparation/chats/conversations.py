@@ -140,8 +140,8 @@ def prompt_in(where: str, columns: Mapping[str, Any]) -> tuple[Conversation, boo
     given = record.first(PROMPT, *PROMPT_COLUMNS) if listed is None else listed
     if given is None:
         raise UsageError(
-            f"{where}: There is no prompt among: {', '.join(record.names[:12])}. Name its column "
-            "'prompt' or 'messages'."
+            f"{where}: There is no prompt among: {', '.join(record.names[:12])}. Give a text in "
+            "'prompt', or a chat in 'messages'."
         )
     is_text = listed is None and not isinstance(given, list)
     messages = forms.turns_in(where, "user", given) if is_text else forms.messages_in(where, given)
