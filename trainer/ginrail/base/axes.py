@@ -15,7 +15,7 @@ class Axis(NamedTuple):
     option: str
     # For a run's header.
     phrase: str
-    # Whether its collectives are too many for the links between GPU nodes or TPU slices.
+    # Whether its collectives are too many for the links between GPU nodes.
     is_local: bool = False
 
 

@@ -48,14 +48,11 @@ class Needs(NamedTuple):
 def plan(options: Options, topology: str | None = None) -> dict[str, Any]:
     """For the stage that needs the most. `stages` tells of each, if there are several."""
     with options.active():
-        batch, lengths = example_batch(options), spec_of(options.data).stages or 0
-        stages, plans = [], {}
-        for step in sorted({*stages_of(options.batch_size), *stages_of(lengths)}):
-            own, length = copy.copy(options), at_step(lengths, step)
-            own.batch_size = at_step(options.batch_size, step)
-            shaped = with_length(batch, length) if length else batch
-            plans[step] = _plan(own, topology, shaped, is_evaluated=step == 1)
-            stages.append({"step": step, "batch_size": own.batch_size, "length": length or None})
+        stages, plans, lengths = [], {}, spec_of(options.data).stages or 0
+        for step, (own, batch) in staged(options).items():
+            plans[step] = _plan(own, topology, batch, is_evaluated=step == 1)
+            length = at_step(lengths, step) or None
+            stages.append({"step": step, "batch_size": own.batch_size, "length": length})
     if len(stages) == 1:
         return plans[1]
     for stage in stages:
@@ -64,10 +61,20 @@ def plan(options: Options, topology: str | None = None) -> dict[str, Any]:
     return plans[worst] | {"stage": worst, "stages": stages}
 
 
+def staged(options: Options) -> dict[int, tuple[Any, Batch]]:
+    """By each stage's first step: the options with its batch size, and a batch of its length."""
+    batch, lengths, found = example_batch(options), spec_of(options.data).stages or 0, {}
+    for step in sorted({*stages_of(options.batch_size), *stages_of(lengths)}):
+        own, length = copy.copy(options), at_step(lengths, step)
+        own.batch_size = at_step(options.batch_size, step)
+        found[step] = own, with_length(batch, length) if length else batch
+    return found
+
+
 def _plan(
     options: Options, topology: str | None, batch: Batch, is_evaluated: bool
 ) -> dict[str, Any]:
-    devices, memory, are_attached = named_topology(topology) if topology else local_topology()
+    devices, memory, are_attached, *_ = named_topology(topology) if topology else local_topology()
     steps = steps_for(options, devices, batch, are_attached)
     kernels, compiler_options = list(steps.kernels.in_use), None
     lacks_cudnn = False

@@ -54,10 +54,10 @@ class MeshShape(NamedTuple):
 
     def arranged(self, devices: Sequence[Any]) -> Mesh:
         """The slow links between slices or GPU nodes go to the earliest axes that they can."""
-        devices = sorted(devices, key=lambda x: (slice_of(x), x.process_index, x.id))
+        devices = sorted(devices, key=lambda x: (_slice_of(x), x.process_index, x.id))
         if devices[0].platform != "tpu":  # Within a node, any order is as good.
             return Mesh(np.array(devices).reshape(self), AXES)
-        slices = len(set(map(slice_of, devices)))
+        slices = len(set(map(_slice_of, devices)))
         if slices == 1:
             return Mesh(
                 mesh_utils.create_device_mesh(self, devices, allow_split_physical_axes=True), AXES
@@ -139,6 +139,5 @@ class Workload(NamedTuple):
             )
 
 
-def slice_of(device: Any) -> int:
-    """Its TPU slice, or its GPU node."""
+def _slice_of(device: Any) -> int:
     return getattr(device, "slice_index", None) or 0

@@ -63,6 +63,8 @@ class Topology(NamedTuple):
     # What a run can use of each.
     memory_bytes: int
     is_attached: bool = False
+    # How many share a GPU node's fast links, if not all do.
+    node_size: int | None = None
 
 
 def local_topology() -> Topology:
@@ -98,7 +100,7 @@ def _gpus(gpu: GPU, hosts: int, each: int) -> Topology:
     # JAX takes only this share of a GPU's memory.
     shares = map(os.environ.get, ["XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"])
     share = float(next(filter(None, shares), 0.75))
-    return Topology(described.devices, round(share * gpu.memory_mib * 2**20))
+    return Topology(described.devices, round(share * gpu.memory_mib * 2**20), node_size=each)
 
 
 def _tpu_slice(name: str) -> Sequence[Any]:

@@ -31,7 +31,7 @@ def require_soundness(options: Options, steps: CompiledSteps, batch: Batch) -> W
         without(traced.variables.params, traced.frozen),
         traced.variables.constants,
     )
-    workload = _workload(options, steps, batch)
+    workload = workload_of(options, steps, batch)
     workload.require_divided(sizes_in(options))
     is_packed = spec_of(options.data).is_packed
     leak = leak_in(traced.structure.patterns, workload.length) if is_packed else None
@@ -55,7 +55,7 @@ def require_later_stages(
             with explained("The data can't be read", always=False):
                 start = reader.turned(stage._replace(weights=(), drawn=0))
                 batch = prepare(next(reader.read(start, shard))[0], shard=shard)
-            workload = _workload(options, steps, batch)._replace(batch_size=stage.batch_size)
+            workload = workload_of(options, steps, batch)._replace(batch_size=stage.batch_size)
             workload.require_divided(sizes_in(options))
             is_packed = spec_of(options.data).is_packed and options.step_version > 1
             if is_packed and (leak := leak_in(steps.traced.structure.patterns, workload.length)):
@@ -66,7 +66,7 @@ def require_later_stages(
             raise UsageError(f"In the stage from step {step}: {error.message}") from None
 
 
-def _workload(options: Options, steps: CompiledSteps, batch: Batch) -> Workload:
+def workload_of(options: Options, steps: CompiledSteps, batch: Batch) -> Workload:
     sequences = [x for x in batch.features.values() if x.ndim > 1]
     lengths = {x.shape[1:2] for x in (*batch.inputs, batch.target, *sequences)}
     if options.sequence_parallel > 1 and (len(lengths) > 1 or not min(lengths)):
