@@ -1,19 +1,23 @@
-"""Every mix of replicas, shards, sequence parallelism and microbatches, against one device."""
+"""A sample of the meshes of 8 devices that uses every axis, against one device."""
 
 import itertools
+import math
 import random
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from drills.processes import losses, train, train_on_hosts, trainer
+from ginrail.parallel.mesh import OPTIONS
 
-STEPS, DEVICES = 20, 8
-# With 8 heads, so that a sequence can span all the devices.
+STEPS, DEVICES, SAMPLED = 20, 8, 4
+# With 8 heads, so that a sequence or a layer can span all the devices.
 CONFIGS = {
     "decoder_tiny": ["--config=decoder_tiny.gin"],
     "reformer_tiny": ["--config=reformer_tiny.gin", "--gin.ReformerLM.n_heads=8"],
 }
+# For 2 hosts of 2 devices. In the first a sequence spans the hosts, and in the second each layer.
+SPANNING = [{"sequence_parallel": 2, "tensor_parallel": 2, "sharded": True}, {"tensor_parallel": 4}]
 
 
 def run(scratch: Path, rng: random.Random, short: bool) -> Iterator[str]:
@@ -21,32 +25,39 @@ def run(scratch: Path, rng: random.Random, short: bool) -> Iterator[str]:
         flags = [*CONFIGS[name], f"--gin.MultifactorSchedule.steps={STEPS}"]
         flags += trainer(steps=STEPS, batch_size=16, log_every=1, eval_examples=16)
         train(scratch / name, *flags).ends(0)
-        mixes, gaps = [] if short else list(_mixes()), []
-        for index, mix in enumerate(mixes):
+        for index, mix in enumerate([] if short else _sample(rng)):
             folder = scratch / f"{name}-{index}"
             train(folder, *flags, *trainer(**mix), devices=DEVICES).ends(0)
-            gaps.append(_gap(folder, scratch / name))
-        if mixes:
-            yield f"{name}: in {len(mixes)} mixes, {STEPS} steps' losses are within {max(gaps):.1e}"
+            gap = _gap(folder, scratch / name)
+            yield f"{name}: with {mix}, {STEPS} steps' losses are within {gap:.1e}"
 
         folder, mix = scratch / f"{name}-moved", rng.choice(list(_mixes()))
-        spanning = trainer(steps=7, sequence_parallel=4, sharded=True)
-        for host in train_on_hosts(folder, *flags, *spanning, envs=[{}, {}], devices=2):
-            host.ends(0)
+        for index, mesh in enumerate(SPANNING[:1] if short else SPANNING, 1):
+            spanning = trainer(steps=5 * index, **mesh)
+            for host in train_on_hosts(folder, *flags, *spanning, envs=[{}, {}], devices=2):
+                host.ends(0)
         train(folder, *flags, *trainer(steps=14)).ends(0)
         train(folder, *flags, *trainer(**mix), devices=DEVICES).ends(0)
         gap = _gap(folder, scratch / name)
-        yield f"{name}: a sequence on 2 hosts, then 1 device, then {mix}: within {gap:.1e}"
+        yield f"{name}: on 2 hosts, then 1 device, then {mix}: within {gap:.1e}"
 
 
 def _mixes() -> Iterator[dict[str, Any]]:
-    sizes = [1, 2, 4, 8]
-    for sequence, replicas, microbatches in itertools.product(sizes, sizes, [1, 2]):
-        mix = {"sequence_parallel": sequence, "microbatches": microbatches}
-        if sequence * replicas == DEVICES:
-            yield mix
-        if sequence * replicas <= DEVICES and replicas < DEVICES:
-            yield mix | {"sharded": True, "replicas": replicas}
+    for *sizes, microbatches in itertools.product(*[[1, 2, 4, 8]] * len(OPTIONS), [1, 2]):
+        mix = dict(zip(OPTIONS.values(), sizes, strict=True), microbatches=microbatches)
+        if math.prod(sizes) == DEVICES:
+            yield mix | {"replicas": 1}
+        if math.prod(sizes) <= DEVICES and mix["replicas"] < DEVICES:
+            yield mix | {"sharded": True}
+
+
+def _sample(rng: random.Random) -> list[dict[str, Any]]:
+    while True:
+        mixes = rng.sample(list(_mixes()), SAMPLED)
+        used = {name for mix in mixes for name, size in mix.items() if size > 1}
+        taken = (math.prod(x[name] for name in OPTIONS.values()) for x in mixes if "sharded" in x)
+        if used == {*OPTIONS.values(), "microbatches"} and min(taken) < DEVICES:
+            return mixes
 
 
 def _gap(folder: Path, reference: Path) -> float:

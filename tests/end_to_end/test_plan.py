@@ -11,6 +11,7 @@ from drills.processes import Process, trainer
 from ginrail.base.errors import UsageError
 from ginrail.checks import plan as planning
 from ginrail.checks import programs
+from ginrail.checks import search as searching
 from ginrail.checks.plan import describe, example_batch, plan
 from ginrail.config import load_config
 from ginrail.core import transform
@@ -18,6 +19,7 @@ from ginrail.layers import Dense
 from ginrail.parallel import hardware, topologies
 from ginrail.training import Trainer
 from ginrail.training.step.compiled import CompiledSteps
+from ginrail.training.step.flops import count_flops
 from support.commands import CASES
 from support.sandbox import with_no_route_out
 from support.toys import toy_trainer
@@ -249,6 +251,44 @@ def test_chunks_are_suggested_only_if_smaller_than_those_in_use(monkeypatch, siz
     monkeypatch.setattr(planning, "_figures", lambda *_: {"refusal": "It is too big."})
     load_config("decoder_tiny.gin", ["SEQ_LEN=2048", f"Trainer.loss_chunk_size={size}"])
     assert ("Trainer.loss_chunk_size = 1024" in plan(Trainer())["remedies"]) == is_suggested
+
+
+WIDE = [
+    "DecoderLM.d_model=256",
+    "DecoderLM.d_ff=1024",
+    "DecoderLM.n_layers=6",
+    "Trainer.batch_size=8",
+]
+
+
+@pytest.mark.slow
+def test_a_search_lists_what_fits_and_its_estimates_are_near_the_compiler_s(monkeypatch, devices):
+    devices(2)
+    load_config("decoder_tiny.gin", WIDE)
+    # Too little for two copies of the weights, with their gradients and Adam's moments.
+    small = topologies.Topology(jax.devices(), 72 * 2**20)
+    for module in (planning, searching):
+        monkeypatch.setattr(module, "local_topology", lambda: small)
+    found = searching.search(Trainer())
+    best, *others = found["choices"]
+    assert best["fits"] and not any(x["compiled"] for x in others)
+    assert {x["bindings"]["Trainer.replicas"] for x in others} == {1}
+    for axis in ("sequence", "tensor"):
+        assert {x["bindings"][f"Trainer.{axis}_parallel"] for x in others} == {1, 2}
+    for name, tolerance in {"collective_bytes": 0.1, "peak_bytes_per_device": 0.3}.items():
+        assert best[name] == pytest.approx(best["compiled"][name], rel=tolerance)
+    *table, flags = searching.describe_search(found).splitlines()
+    assert table[4].endswith("compiled") and table[5].endswith("estimated")
+    # Its flags give a mesh, which divides, and the step that was counted.
+    load_config("decoder_tiny.gin", WIDE + flags.replace("--gin.", "").split())
+    update, arguments = update_of(Trainer())
+    assert count_flops(update.trace(*arguments).jaxpr.jaxpr) == 2 * best["flops_per_device"]
+
+
+def test_a_search_says_so_if_nothing_fits(tmp_path, monkeypatch, devices):
+    monkeypatch.setattr(searching, "local_topology", lambda: topologies.Topology(jax.devices(), 9))
+    found = searching.search(toy_trainer(tmp_path, model=Dense(3)))
+    assert not found["choices"] and "No mesh fits" in searching.describe_search(found)
 
 
 def test_the_program_does_not_grow_with_depth():

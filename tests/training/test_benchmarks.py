@@ -74,8 +74,14 @@ def plain_figures(trainer, records, width):
             {"sharded": True, "sequence_parallel": 2, "microbatches": 2, "loss_chunk_size": 16}
             | {"lora": LoRA("blocks")},
         ),
+        pytest.param(
+            4,
+            DecoderLM(init_stddev=0.5, **SIZES),
+            {"sharded": True, "tensor_parallel": 2, "loss_chunk_size": 16},
+            marks=pytest.mark.release,
+        ),
     ],
-    ids=["pmap", "reformer", "mesh"],
+    ids=["pmap", "reformer", "mesh", "tensor"],
 )
 def test_a_run_scores_questions_as_plain_passes_do(tmp_path, devices, count, model, options):
     devices(count)

@@ -99,7 +99,9 @@ class Estimator:
         exchanged = sum(size * times for axes, size, times in found if axes != FSDP)
         tokens = self._tokens(feeder, rows)
         return _Rates(
-            *(x / tokens for x in (count_flops(body), _peak(body), exchanged)),
+            flops=count_flops(body) / tokens,
+            held=_peak(body) / tokens,
+            exchanged=exchanged / tokens,
             gathered=sum(map(math.prod, weights)),
             largest_gathered=max(weights, default=(0,))[0],
         )

@@ -130,6 +130,8 @@ def describe_search(found: Mapping[str, Any]) -> str:
     best = fitting[0]
     flags = (f"--gin.{name}={x}" for name, x in best["bindings"].items())
     how = "compiled" if best["compiled"] else "only estimated"
+    if best["compiled"] and best["compiled"]["sized_without_cudnn"]:
+        how += ", with XLA's attention for cuDNN's"
     return "\n".join([*lines, f"{len(fitting)} fit. The first is {how}:", " ".join(flags)])
 
 

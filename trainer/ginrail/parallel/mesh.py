@@ -16,7 +16,7 @@ from ginrail.base.params import EXPERT
 # From the name of a weight's axis to the axes of the mesh that cut it, where they divide it.
 Rules = Mapping[str | None, tuple[str, ...]]
 # A device that has whole experts updates them with no exchange.
-RULES: Rules = {EXPERT: FSDP} | dict.fromkeys(["heads", "hidden", "vocab"], (TENSOR,))
+RULES: Rules = {EXPERT: FSDP, "heads": (TENSOR,), "hidden": (TENSOR,), "vocab": (TENSOR,)}
 
 # The Trainer's options that shape the mesh. The shards' axis takes the devices that are left.
 OPTIONS = {name: axis.option for name, axis in MODEL_AXES.items()} | {REPLICA: "replicas"}
