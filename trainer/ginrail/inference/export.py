@@ -108,7 +108,10 @@ def write_for_transformers(
         for name, content in contents.items():
             write_whole(folder.path / name, content)
     if dtype != "float32":
-        say(f"The weights are rounded to {dtype}. --dtype=float32 keeps all of a small update.")
+        say(
+            f"The weights are rounded to {dtype}, which can lose most of a short fine-tune. "
+            "--dtype=float32 keeps all of it."
+        )
     if not adapter_only:
         _, config = fitting_family(as_decoder(options.model, {})[0], base)
         for limit in llama_cpp.limits(config, files):
