@@ -59,6 +59,7 @@ SMALL = {
 # Each has the model and the kind of data of another, or is trained by other tests.
 ALIKE = ["bench_r4k", "bench_t256", "decoder_tiny", "reformer_duplication", "reformer_enwik8"]
 ALIKE += ["reformer_duplication_1024", "reformer_fast", "reformer_tiny", "shakespeare_fast"]
+ALIKE += ["moe_tiny"]
 
 
 def test_no_shipped_config_is_left_out():

@@ -59,7 +59,8 @@ REFORMER = ReformerLM(8, 8, attention=LocalAttention(3), ff_chunk_size=8, **SIZE
 @pytest.mark.parametrize(
     ("model", "lora", "layout"),
     [
-        (lone, LoRA(rank=2, dropout=0.3), {"microbatches": 2}),
+        (lone, LoRA(rank=2, dropout=0.3), {"microbatches": 2, "tensor_parallel": 2}),
+        (lone, None, {"sharded": True, "tensor_parallel": 2}),
         (DECODER, None, SHARDS),
         (REFORMER, None, SHARDS),
     ],

@@ -127,7 +127,7 @@ class _Half(Stack):
         """From the outputs and their gradients: the inputs, and the gradients of all it read."""
         params, scatter = jax.vjp(all_gathered, params)
         slots = (x for k, x in state.items() if k.startswith(f"{self.paths[0]}/{REMEMBERED}"))
-        remembered = next(slots, {}) if self.chunk_size else {}
+        remembered: ByPath = next(slots, {}) if self.chunk_size else {}
 
         def step(carry: Any, seed: Seed, chunk: Any) -> tuple[Any, Any]:
             (d_total, state), ((x, y), (d_x, d_y), replayed) = carry, chunk

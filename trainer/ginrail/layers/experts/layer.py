@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ginrail.base.axes import TENSOR, Divided
 from ginrail.base.errors import UsageError
 from ginrail.base.params import EXPERT, info_of
 from ginrail.base.ranges import Count, Natural
@@ -24,7 +25,8 @@ from ginrail.core import (
 )
 from ginrail.core.frame import ByPath
 from ginrail.core.keys import stir
-from ginrail.core.structure import Call
+from ginrail.core.slices import in_slices, shared, summed, tensor_parts
+from ginrail.core.structure import Call, structure
 from ginrail.core.variables import Initializer
 from ginrail.layers import lora
 from ginrail.layers.dense import FAN_IN, Activation, FeedForward, activation_of
@@ -48,7 +50,7 @@ class Experts:
         n_experts: how many there are to choose from.
         top_k: how many each token visits.
         n_shared: how many more experts every token visits, with a gate of 1.
-        router: a `Router`, or a layer that is called as one is.
+        router: a `Router`, or a layer that is called as one is, and treats each position alone.
         activation, gated, init, output_init: each expert's, as in `FeedForward`. None has biases.
     """
 
@@ -78,16 +80,19 @@ class Experts:
 
     @examplewise
     def _routed(self, x: jax.Array, choices: jax.Array, gates: jax.Array) -> jax.Array:
-        width, weights, noise = x.shape[-1], {}, {}
-        up = Matrices((self.n_experts, width, self.hidden), ("model", "hidden"), self.init)
-        down = Matrices((self.n_experts, self.hidden, width), ("hidden", "model"), self.output_init)
+        structure().divided.add(Divided(self.hidden, "hidden units", (TENSOR,)))
+        width, hidden = x.shape[-1], self.hidden // tensor_parts()
+        weights, noise = ByPath(), ByPath()
+        up = Matrices((self.n_experts, width, hidden), ("model", "hidden"), self.init)
+        down = Matrices((self.n_experts, hidden, width), ("hidden", "model"), self.output_init)
         for name, layer in {"up": up, "down": down, **({"gate": up} if self.gated else {})}.items():
-            own, noise[name] = child(name, layer)(choices.shape)
+            with in_slices(param_axis="hidden"):
+                own, noise[name] = child(name, layer)(choices.shape)
             weights |= {f"{name}/{kind}": array for kind, array in own.items()}
-        inputs = Tokens(x.astype(compute_dtype()), gates, noise), choices
+        inputs = Tokens(shared(x.astype(compute_dtype())), shared(gates), noise), choices
         tokens, choices = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), inputs)
         dispatch = Dispatch.of(choices, self.n_experts)
-        return run_experts(self._expert, weights, tokens, dispatch, self.n_experts)
+        return summed(run_experts(self._expert, weights, tokens, dispatch, self.n_experts))
 
     def _expert(
         self, product: Product, weights: ByPath, x: jax.Array, gates: jax.Array, noise: Any
@@ -98,8 +103,8 @@ class Experts:
 
             y = times(x, "kernel")
             if noise[name] is not None:
-                bits, rate = noise[name]
-                x = drop(x, stir(bits, jnp.arange(x.shape[-1])), rate)
+                bits, first, rate = noise[name]
+                x = drop(x, stir(bits, first + jnp.arange(x.shape[-1])), rate)
             return y + times(times(x, lora.DOWN), lora.UP) if f"{name}/{lora.UP}" in weights else y
 
         # Weighted before the last product, whose output the backward pass then needn't keep.
@@ -131,7 +136,9 @@ class Matrices:
         weights |= {lora.DOWN: adapter.down * adapter.scale, lora.UP: adapter.up}
         if (rate := active_rate(lora.DROPOUT_RATE, adapter.dropout)) is None:
             return weights, None
-        return weights, (random_bits(assignments), jnp.broadcast_to(rate, assignments))
+        is_sliced = self.axes[0] == "hidden" and tensor_parts() > 1
+        first_input = jax.lax.axis_index(TENSOR) * self.shape[1] if is_sliced else 0
+        return weights, jnp.broadcast_arrays(random_bits(assignments), first_input, rate)
 
 
 def idle_parameters(variables: Variables, calls: Mapping[str, Call]) -> int:

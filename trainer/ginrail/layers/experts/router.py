@@ -43,7 +43,8 @@ class Router:
         balance_weight: of Switch Transformer's loss, which is taken with the last step's load. A
             schedule can set it. None leaves the loss out.
         bias_rate: how far each step moves a bias against the expert's load, as in DeepSeek-V3. It
-            sways the choice and not the gates. A schedule sets it as `expert_bias_rate`.
+            sways the choice and not the gates. A schedule sets it as `expert_bias_rate`. None
+            leaves the bias out.
         init: the kernel's initializer.
     """
 
