@@ -25,6 +25,8 @@ SMALL = {
         *(f"--gin.DecoderLM.{x}" for x in ("d_model=64", "d_ff=16", "n_layers=2")),
     ],
     "decoder_tiny": [TEXT],
+    "distill": ["--gin.BASE=hf:base", "--gin.TEACHER=hf:base", "--data=chats.jsonl"],
+    "dpo": ["--gin.BASE=hf:base", "--data=pairs.jsonl"],
     "finetune_chat": ["--gin.BASE=hf:base", "--data=chats.jsonl", "--gin.SEQ_LEN=64"],
     "finetune_text": ["--gin.BASE=hf:base", TEXT, "--gin.SEQ_LEN=16"],
     "flow_images": [IDX, "--gin.ImageFlow.depth=1"],
@@ -59,7 +61,7 @@ SMALL = {
 # Each has the model and the kind of data of another, or is trained by other tests.
 ALIKE = ["bench_r4k", "bench_t256", "decoder_tiny", "reformer_duplication", "reformer_enwik8"]
 ALIKE += ["reformer_duplication_1024", "reformer_fast", "reformer_tiny", "shakespeare_fast"]
-ALIKE += ["moe_tiny"]
+ALIKE += ["distill", "moe_tiny"]
 
 
 def test_no_shipped_config_is_left_out():
@@ -74,6 +76,7 @@ def flags(request, tmp_path, monkeypatch):
     monkeypatch.chdir(samples.write_all(tmp_path))
     pretrained.write_llama(tmp_path / "base")
     pretrained.write_chats(tmp_path / "chats.jsonl")
+    pretrained.write_pairs(tmp_path / "pairs.jsonl")
     small = trainer(batch_size=4, log_every=1, checkpoint_every=13, eval_examples=8, steps=26)
     return [f"--config={request.param}.gin", *SMALL[request.param], *small]
 

@@ -61,6 +61,13 @@ def write_chats(file, count=40):
     return str(file)
 
 
+def write_pairs(file, count=40):
+    asked = (" ".join(text.split()[:4]) for text in samples.sentences(count))
+    rows = [{"prompt": x, "chosen": f" {x.split()[0]}", "rejected": " no idea"} for x in asked]
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return rows
+
+
 def write_questions(file, count=24):
     """Of up to 64 bytes. They have two to four answers, some of which begin alike."""
     texts, rng = iter(samples.sentences(5 * count)), np.random.default_rng(0)

@@ -23,7 +23,7 @@ _RISING = (
     "accuracy|acc|exact match|em|f [12]|f ?(score|beta|measure)|precision|recall|specificity|auc|"
     "auroc|auprc|ap|map|mrr|ndcg|hits?|iou|miou|jaccard|dice|mcc|kappa|r 2|r squared|correlation|"
     "pearson|spearman|bleu|sacrebleu|chrf|rouge(l|lsum)?|meteor|cider|bertscore|psnr|ssim|"
-    "rewards?|returns?|win|success|pass|likelihood"
+    "rewards?|returns?|win|success|pass|likelihood|margin"
 )
 _FALLING = (
     "loss|error|err|cross entropy|crossentropy|xent|nll|negative log likelihood|perplexity|ppl|"

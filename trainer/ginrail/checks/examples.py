@@ -40,10 +40,16 @@ class ExampleView:
             return {name: self._shown(name, x[row]) for name, x in self.arrays.items()}
         tokens, *packed = (x[row] for x in self._batch.inputs)
         numbers = packed[0] if packed else np.ones_like(tokens)
-        return {
-            f"chat {n}".removesuffix(" 1"): self._as_chat(row, numbers == n, self._vocabulary)
-            for n in range(1, numbers.max() + 1)
-        }
+        rejected, found = self._batch.features.get("rejected"), {}
+        for n in range(1, numbers.max() + 1):
+            name, mask = "chat", self._batch.mask[row]
+            if rejected is not None:
+                name, mask = (
+                    ("chosen", mask) if mask[numbers == n].any() else ("rejected", rejected[row])
+                )
+            name = f"{name} {n}" if name in found else name
+            found[name] = self._as_chat(row, numbers == n, mask, self._vocabulary)
+        return found
 
     def without_repeats(self, row: int) -> dict[str, str]:
         """A language model's input and target are one text, a token apart."""
@@ -67,11 +73,13 @@ class ExampleView:
         most = 24 if self._limit == CHARACTERS else self._limit
         return np.array2string(x, sys.maxsize, precision=3, threshold=most, edgeitems=10)
 
-    def _as_chat(self, row: int, where: np.ndarray, vocabulary: Vocabulary) -> str:
+    def _as_chat(
+        self, row: int, where: np.ndarray, mask: np.ndarray, vocabulary: Vocabulary
+    ) -> str:
         """A conversation up to its last scored token, with those [[in brackets]]."""
         batch, limit, text = self._batch, self._limit, ""
         tokens = [*batch.inputs[0][row, where][:1].tolist(), *batch.target[row, where].tolist()]
-        scored = np.trim_zeros(batch.mask[row, where] != 0, "b")
+        scored = np.trim_zeros(mask[where] != 0, "b")
         marked = zip(tokens, [False, *scored], strict=False)
         for is_scored, run in itertools.groupby(marked, lambda item: item[1]):
             part = ChatFormat(vocabulary).decode([token for token, _ in run])

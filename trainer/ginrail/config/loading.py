@@ -16,6 +16,7 @@ from ginrail.config.budgets import without_outranked_budgets
 from ginrail.config.importing import NOTES, import_all
 from ginrail.config.reading import bindings_in, read_files, read_flag
 from ginrail.config.statements import Binding, Default, Reference, located
+from ginrail.config.teachers import teacher_bindings
 from ginrail.config.usage import bindings_in_use
 from ginrail.config.values import expanded, with_checked_values, with_known_names
 from ginrail.runs.folder import RunFolder
@@ -134,6 +135,7 @@ def _load(names: list[str], flags: Flags, data: str | None, untrusted: RunFolder
         written.append(_data_binding(data, {b.key: b for b in written}))
     used, unproven = bindings_in_use(written, names[-1])
     used = without_outranked_budgets(with_checked_values(used, written))
+    used |= {binding.key: binding for binding in teacher_bindings(used)}
 
     gin.clear_config()
     lines = [f"import {module}" for module in modules] + ["ginrail.Trainer.seed = 0"]

@@ -8,7 +8,7 @@ from ginrail.base.errors import UsageError
 from ginrail.config.reading import read_flag
 from ginrail.config.runs import config_of, trainer_in
 from ginrail.config.statements import Binding
-from ginrail.data import Chat, Data, Needle, Text
+from ginrail.data import Chat, Data, Needle, Preferences, Text
 from ginrail.data.datasets.benchmarks import columns_at
 from ginrail.data.formats.records.delimited import plain
 from ginrail.data.interface import spec_of
@@ -60,6 +60,8 @@ def _other_kind(run: str, flags: Sequence[str], path: str | None, trust_code: bo
     data = options.data
     if not path:
         return None if any(isinstance(x, Needle) for x in options.eval_sets.values()) else kind
+    if isinstance(data, Preferences) and not named and "rejected" in columns:
+        return None
     is_text = isinstance(data, Text) and (data.raw or plain(str(data.text_column)) in columns)
     # The user's own data set knows its own files.
     is_ours = type(data).__module__.startswith("ginrail.")

@@ -65,6 +65,12 @@ def sequence_parts() -> int:
     return 1 if split is None else jax.lax.axis_size(split.axis_name)
 
 
+def sum_over_positions(x: jax.Array) -> jax.Array:
+    """[batch, length] -> [batch], the same on all devices that share a sequence."""
+    split = current_frame().sequence
+    return x.sum(1) if split is None else jax.lax.psum(x.sum(1), split.axis_name)
+
+
 def on_whole_sequences(
     attend: Callable[..., jax.Array], arrays: tuple[jax.Array, ...], mask: jax.Array | None
 ) -> jax.Array:

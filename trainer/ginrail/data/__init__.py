@@ -9,6 +9,7 @@ from ginrail.data.datasets.mixture import Mixture
 from ginrail.data.datasets.needle import Needle
 from ginrail.data.datasets.parallel_text import ParallelText
 from ginrail.data.datasets.pipelines import Pipeline
+from ginrail.data.datasets.preferences import Preferences
 from ginrail.data.datasets.synthetic import Copy, Duplication, Recall
 from ginrail.data.datasets.text import Text
 from ginrail.data.interface import Data, DataSpec
@@ -45,6 +46,7 @@ __all__ = [
     "Needle",
     "ParallelText",
     "Pipeline",
+    "Preferences",
     "PretrainedTokenizer",
     "Recall",
     "SentencePiece",

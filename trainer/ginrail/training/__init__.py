@@ -19,15 +19,19 @@ from ginrail.training.metrics import (
 )
 from ginrail.training.objectives.base import Companion, Objective
 from ginrail.training.objectives.current_model import CurrentModel
+from ginrail.training.objectives.distill import Distill
+from ginrail.training.objectives.dpo import DPO
 from ginrail.training.objectives.models import Models, StepModel
 from ginrail.training.open_run import OpenRun
 from ginrail.training.trackers.wandb import WandB
 from ginrail.training.trainer import Trainer
 
 __all__ = [
+    "DPO",
     "Callback",
     "Companion",
     "CurrentModel",
+    "Distill",
     "EarlyStopping",
     "GeneratedText",
     "LoRA",

@@ -32,7 +32,7 @@ _byte_counts: ContextVar[ByteCounts | None] = ContextVar("byte_counts", default=
 @sliceable
 def cross_entropy(logits: Logits, target: jax.Array, mask: jax.Array) -> Total:
     """Nats per target, for integer classes."""
-    return _weighted(-log_probs_of(_class_scores(logits, target), target), mask)
+    return weighted(-log_probs_of(_class_scores(logits, target), target), mask)
 
 
 @splittable
@@ -46,7 +46,7 @@ def smoothed_cross_entropy(
         smoothing: the share of each target that is spread over all classes.
     """
     (nats, weight), logits = cross_entropy(logits, target, mask), _class_scores(logits, target)
-    uniform, _ = _weighted(normaliser_of(logits) - mean_of(logits), mask)
+    uniform, _ = weighted(normaliser_of(logits) - mean_of(logits), mask)
     return (1 - smoothing) * nats + smoothing * uniform, weight
 
 
@@ -70,7 +70,7 @@ def bits_per_byte(logits: Logits, target: jax.Array, mask: jax.Array) -> Total:
     """Cross-entropy in bits, per byte of the text that the run's tokens stand for."""
     nats, weight = cross_entropy(logits, target, mask)
     if (counts := _byte_counts.get()) and (table := counts(shape_of(logits)[-1])) is not None:
-        weight, _ = _weighted(jnp.asarray(table)[target], mask)
+        weight, _ = weighted(jnp.asarray(table)[target], mask)
     return nats / math.log(2), weight
 
 
@@ -78,30 +78,30 @@ def bits_per_byte(logits: Logits, target: jax.Array, mask: jax.Array) -> Total:
 @sliceable
 def accuracy(logits: Logits, target: jax.Array, mask: jax.Array) -> Total:
     """The share of targets that get the highest score."""
-    return _weighted(best_of(_class_scores(logits, target)) == target, mask)
+    return weighted(best_of(_class_scores(logits, target)) == target, mask)
 
 
 @splittable
 def squared_error(output: jax.Array, target: jax.Array, mask: jax.Array) -> Total:
     """The mean squared error, over all elements of the target."""
-    return _weighted(jnp.square(_like(target, output) - target), mask)
+    return weighted(jnp.square(_like(target, output) - target), mask)
 
 
 @splittable
 def binary_cross_entropy(logits: jax.Array, target: jax.Array, mask: jax.Array) -> Total:
     """Nats per bit, for a logit for each bit of the target."""
-    return _weighted(optax.sigmoid_binary_cross_entropy(_like(target, logits), target), mask)
+    return weighted(optax.sigmoid_binary_cross_entropy(_like(target, logits), target), mask)
 
 
 @splittable
 def bit_error_rate(logits: jax.Array, target: jax.Array, mask: jax.Array) -> Total:
     """The share of bits that are wrong."""
-    return _weighted((_like(target, logits) > 0) != (target > 0.5), mask)
+    return weighted((_like(target, logits) > 0) != (target > 0.5), mask)
 
 
 def negative_log_likelihood(log_probs: jax.Array, target: jax.Array, mask: jax.Array) -> Total:
     """For a model that returns the log-probability of each input. The target isn't read."""
-    return _weighted(-_like(target, log_probs), mask)
+    return weighted(-_like(target, log_probs), mask)
 
 
 def bits_per_dim(log_probs: jax.Array, target: jax.Array, mask: jax.Array) -> Total:
@@ -119,7 +119,7 @@ def counting_bytes(counts: ByteCounts | None) -> Iterator[None]:
         _byte_counts.reset(token)
 
 
-def _weighted(values: jax.Array, mask: jax.Array) -> Total:
+def weighted(values: jax.Array, mask: jax.Array) -> Total:
     return jnp.where(mask != 0, values * mask, 0).sum(), mask.sum()
 
 

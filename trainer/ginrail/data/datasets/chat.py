@@ -3,8 +3,8 @@
 import contextlib
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -24,14 +24,13 @@ from ginrail.data.loading.packed import best_fit
 from ginrail.data.loading.padded import Padded
 from ginrail.data.loading.sources import IN_USE, Side, Splits
 from ginrail.data.preparation import prepared, statistics
-from ginrail.data.preparation.chats import conversations
-from ginrail.data.preparation.chats.encoding import Encode, texts_in
+from ginrail.data.preparation.chats.conversations import ChatFiles
+from ginrail.data.preparation.chats.encoding import Encode, format_of, texts_in
 from ginrail.data.preparation.chats.findings import taught
 from ginrail.data.preparation.chats.openings import by_opening
 from ginrail.data.preparation.prepared import Prepared
 from ginrail.data.preparation.records import Records, Sequences
 from ginrail.data.tokenizers import Artifacts, Bytes, Tokenizer, special_tokens_of
-from ginrail.data.tokenizers.chat import ChatFormat
 
 _BYTES = Bytes()
 # Of the widest batch, so that devices can share its positions equally.
@@ -68,6 +67,8 @@ class Chat:
         context: the most tokens that the model takes. The Trainer sets a pretrained model's.
         reading: `'lenient'` drops whatever a layout or a template doesn't know, and cuts long
             conversations short.
+        plain: whether to use no template. A completion then follows its prompt as it is, with an
+            end token after it.
     """
 
     path: DataPath
@@ -87,12 +88,19 @@ class Chat:
     normalize: bool | None = None
     split_by: SplitBy = "content"
     reading: Literal["whole", "lenient"] = "whole"
+    plain: bool = False
+
+    # The arrays that mark tokens, and the class that makes them.
+    _MARKS: ClassVar[tuple[str, ...]] = ("mask",)
+    _ENCODE: ClassVar[type[Encode]] = Encode
 
     @property
     def spec(self) -> DataSpec:
-        inputs = ("input", "documents") if self.pack else ("input",)
+        inputs = ("input", "documents") if self._has_documents else ("input",)
         task: Any = "language modelling"
-        return DataSpec(task, self.tokenizer, self._limit, inputs, None, self._blank, is_chat=True)
+        return DataSpec(
+            task, self.tokenizer, self._limit, inputs, None, self._blank, not self.plain
+        )
 
     def load(self, kept: Artifacts | None = None) -> Splits:
         data = prepared.read_or_make(self, kept or {})
@@ -111,12 +119,12 @@ class Chat:
                 return None
             if self.pack:
                 return Members(np.arange(len(edges) - 1), lambda indices: batch(indices, width))
-            own = lengths[members[edges[:-1]]]
+            own = np.diff(np.append(0, lengths[members].cumsum())[edges])
             return Padded(own, buckets, batch, min(_rounded(own.max()), width))
 
         def of_records(indices: np.ndarray) -> Indexed | None:
-            chosen = np.flatnonzero(np.isin(data.arrays["owners"], indices))
-            members, ends = self._rows(chosen, lengths, width)
+            owners = np.asarray(data.arrays["owners"])
+            members, ends = self._rows(np.isin(owners, indices), lengths, owners, width)
             return source(members, np.append(0, ends))
 
         members, edges = np.asarray(data.arrays["members"]), np.append(0, data.arrays["row_ends"])
@@ -127,35 +135,40 @@ class Chat:
             source(members, edges) if facts["is_one_split"] else None,
             source(members, edges[second:]),
         )
-        inputs = self.spec.inputs if self.pack else "input"
+        inputs = self.spec.inputs if self._has_documents else "input"
         return data.splits(self.path, sources, inputs, "tokens", of_records)
 
     @property
     def _limit(self) -> int:
         return self.seq_len or self.context
 
+    @property
+    def _has_documents(self) -> bool:
+        return self.pack
+
     def _blank(self) -> Batch:
         width = self._limit
         if self.seq_len is None:
             with contextlib.suppress(UsageError):  # Without the files, the widest there can be.
                 width = prepared.read_or_make(self, {}).facts["width"]
-        return blank_tokens(width, 1 + self.pack)
+        return blank_tokens(width, 1 + self._has_documents)
 
     def _to_arrays(self, artifacts: Artifacts) -> Prepared:
-        is_lenient, leave_out = self.reading == "lenient", tuple(as_list(self.leave_out))
-        source = conversations.ChatFiles(self._named(), TextReader.of(self), leave_out, is_lenient)
+        source, owner = self._files(), type(self).__name__
         records = by_opening(Records.of(self, source))
         sides = records.sides()
         trained = records.trained(self.tokenizer, artifacts, sides != Side.TRAIN, texts_in)
-        if not is_lenient and not ChatFormat(trained.vocabulary).ends_turns:
+        if not source.is_lenient and not format_of(trained.vocabulary, self.plain).ends_turns:
             raise UsageError(
                 "The chat template puts no end token after a reply, so the model would never learn "
                 "to stop. Set PretrainedTokenizer.chat_template to 'default', or to a Jinja file "
                 "that has {{ eos_token }} there."
             )
-        encode = Encode(self._limit + 1, trained.dtype, trained.unknown, is_lenient)
+        encode = self._ENCODE(
+            self._limit + 1, trained.dtype, trained.unknown, source.is_lenient, self.plain, owner
+        )
         entry = records.tokenised(trained, encode)
-        arrays = entry.loaded("tokens", "mask")
+        arrays = entry.loaded("tokens", *self._MARKS)
         lengths = arrays["lengths"][:, 0] - 1
         owners = np.repeat(np.arange(len(records)), arrays.get("sequences", 1))
         findings = records.findings()
@@ -164,16 +177,16 @@ class Chat:
             raise UsageError(
                 f"{self.path}: No conversation to train on has a reply that ends within "
                 f"{self._limit:,} tokens, and the longest has {arrays['uncut'].max() - 1:,}. Give "
-                "them replies, or raise Chat.seq_len (SEQ_LEN)."
+                f"them replies, or raise {owner}.seq_len (SEQ_LEN)."
             )
         is_used = arrays["is_scored"] & is_taught[owners]
         parts = [is_used & (sides[owners] == side) for side in IN_USE]
         findings.unknown_in(trained, arrays, parts[:2], statistics.MOST_UNKNOWN_TARGETS)
-        widest = max(_rounded(lengths[is_used].max()), _LEAST_PACKED * self.pack)
+        widest = max(_rounded(self._widest(lengths * is_used, owners)), _LEAST_PACKED * self.pack)
         width = self.seq_len or min(widest, self.context)
 
         def lay_out(draft: cache.Draft) -> None:
-            found = [self._rows(np.flatnonzero(part), lengths, width) for part in parts]
+            found = [self._rows(part, lengths, owners, width) for part in parts]
             for members, ends in found:
                 draft.append("row_ends", draft.length("members") + ends)
                 draft.append("members", members)
@@ -183,7 +196,7 @@ class Chat:
         identity, facts = records.identity(sides)
         facts |= {"padding": special_tokens_of(trained.vocabulary).padding, "width": width}
         return Prepared(
-            {name: arrays[name] for name in ("tokens", "mask", "lengths")}
+            {name: arrays[name] for name in ("tokens", *self._MARKS, "lengths")}
             | {**rows.loaded(), **identity, "owners": np.where(is_used, owners, -1)},
             fingerprint([entry.digest, rows.digest, rows.facts["training_rows"]]),
             records.summary(sides, "conversations", is_taught) + too_long,
@@ -193,25 +206,31 @@ class Chat:
             rows.facts | facts,
         )
 
-    def _named(self) -> Columns:
-        named = {
-            conversations.MESSAGES: self.messages_column,
-            conversations.PROMPT: self.prompt_column,
-            conversations.COMPLETION: self.completion_column,
-            conversations.CONTEXT: self.context_column,
-            conversations.VERDICT: self.verdict_column,
-        }
+    def _files(self) -> ChatFiles:
         if self.messages_column and (self.prompt_column or self.completion_column):
             raise UsageError(
                 "Chat.messages_column holds whole conversations. Unset it, or Chat.prompt_column "
                 "and Chat.completion_column."
             )
-        return {binding: name for binding, name in named.items() if name is not None}
+        leave_out = tuple(as_list(self.leave_out))
+        return ChatFiles(self._named(), TextReader.of(self), leave_out, self.reading == "lenient")
+
+    def _named(self) -> Columns:
+        return {
+            f"{type(self).__name__}.{x.name}": column
+            for x in fields(self)
+            if x.name.endswith("_column") and (column := getattr(self, x.name)) is not None
+        }
+
+    def _widest(self, lengths: np.ndarray, owners: np.ndarray) -> int:
+        """The least width of a row that holds any of these sequences."""
+        return lengths.max()
 
     def _rows(
-        self, members: np.ndarray, lengths: np.ndarray, width: int
+        self, is_member: np.ndarray, lengths: np.ndarray, owners: np.ndarray, width: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """Those sequences, row after row, and where each row ends among them."""
+        members = np.flatnonzero(is_member)
         if not self.pack:
             return members, np.arange(len(members)) + 1
         order, ends = best_fit(lengths[members], width)
@@ -221,18 +240,17 @@ class Chat:
         self, sequences: Sequences, rows: Sequence[np.ndarray], width: int, padding: int
     ) -> Examples:
         tokens, target = np.full((2, len(rows), width), padding, np.int32)
-        numbers, mask = np.zeros_like(tokens), np.zeros(tokens.shape, bool)
-        found = zip(
-            *(sequences.read(x, np.concatenate(rows)) for x in ("tokens", "mask")), strict=True
-        )
+        numbers, marks = np.zeros_like(tokens), np.zeros((len(self._MARKS), *tokens.shape), bool)
+        arrays = (sequences.read(x, np.concatenate(rows)) for x in ("tokens", *self._MARKS))
+        found = zip(*arrays, strict=True)
         for row, members in enumerate(rows):
             stop = 0
-            for number, (ids, scored) in enumerate(itertools.islice(found, len(members)), 1):
+            for number, (ids, *marked) in enumerate(itertools.islice(found, len(members)), 1):
                 place = row, slice(stop, stop := stop + len(ids) - 1)
                 tokens[place], target[place] = ids[:-1], ids[1:]
-                numbers[place], mask[place] = number, scored[1:]
-        features = {"input": tokens, "mask": mask}
-        return features | ({"documents": numbers} if self.pack else {}), target
+                numbers[place], marks[:, *place] = number, [x[1:] for x in marked]
+        features = {"input": tokens, **dict(zip(self._MARKS, marks, strict=True))}
+        return features | ({"documents": numbers} if self._has_documents else {}), target
 
 
 def within_context(data: Data, context: int) -> Data:

@@ -39,7 +39,7 @@ class StepModel:
     """
 
     def __init__(self, layer: Layer, chunk_size: int, call: Caller) -> None:
-        self._layer, self._chunk_size, self._call = layer, chunk_size, call
+        self._layer, self.chunk_size, self._call = layer, chunk_size, call
 
     def __call__(self, *inputs: Any) -> Any:
         require_splittable(self._layer)
@@ -64,7 +64,7 @@ class StepModel:
         It holds the logits of `Trainer.loss_chunk_size` tokens at a time."""
         if not isinstance(inputs, tuple | list):
             raise UsageError("log_probs takes a tuple of inputs, as in log_probs((x,), targets).")
-        return chunked_log_probs(self, inputs, targets, self._chunk_size)
+        return chunked_log_probs(self, inputs, targets, self.chunk_size)
 
     def totals(self, batch: Batch, metrics: Mapping[str, Metric]) -> dict[str, Total]:
         """Applies each loss or metric to the output for `batch`, in chunks where it can. A gradient
@@ -80,7 +80,7 @@ class StepModel:
             totals = _applied(metrics, logits_of(head, chunk[0]), *chunk[1:])
             return totals["loss"][0] if "loss" in totals else jnp.float32(0), totals
 
-        loss, totals = sum_chunks(of_chunk, (features, batch.target, batch.mask), self._chunk_size)
+        loss, totals = sum_chunks(of_chunk, (features, batch.target, batch.mask), self.chunk_size)
         return {name: (loss, x[1]) if name == "loss" else x for name, x in totals.items()}
 
 

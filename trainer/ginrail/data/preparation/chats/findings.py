@@ -36,11 +36,12 @@ def taught(
         return is_scored, ""
     first = records.where(int(is_long.argmax()))
     found = f"{count:,} of {len(records):,} conversations have over {limit:,} tokens"
-    remedy = "raise Chat.seq_len (SEQ_LEN), if the model takes more"
+    owner = source.reader.owner
+    remedy = f"raise {owner}.seq_len (SEQ_LEN), if the model takes more"
     if count > len(records) / 2 and TOO_LONG not in source.leave_out:
         findings.faults.append(
-            f"{found}, the first at {first}. Add '{TOO_LONG}' to Chat.leave_out to train on the "
-            f"others, or {remedy}."
+            f"{found}, the first at {first}. Add '{TOO_LONG}' to {owner}.leave_out to train on "
+            f"the others, or {remedy}."
         )
     else:
         findings.notes.append(

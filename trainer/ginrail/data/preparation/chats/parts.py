@@ -35,7 +35,9 @@ class Part(NamedTuple):
     description: str
 
 
-def without_loss(conversation: Conversation, render: Callable[..., str]) -> list[Conversation]:
+def without_loss(
+    conversation: Conversation, render: Callable[..., str], owner: str = "Chat"
+) -> list[Conversation]:
     """What to train on, so that the model gets every part: the conversation, or where the template
     keeps only the latest reasoning, each of its turns."""
     losses, failures = [], []
@@ -57,9 +59,9 @@ def without_loss(conversation: Conversation, render: Callable[..., str]) -> list
             return examples
         losses.append(lost)
     if losses:
-        raise _refusal(min(losses, key=len)[0])
+        raise _refusal(min(losses, key=len)[0], owner)
     kinds = sorted({KINDS[x["role"]] for x in conversation["messages"] if x["role"] in KINDS})
-    hints = [f" If it knows no such turns, add '{kind}' to Chat.leave_out." for kind in kinds[-1:]]
+    hints = [f" If it knows no such turns, add '{x}' to {owner}.leave_out." for x in kinds[-1:]]
     raise UsageError("".join([str(failures[0]), *hints]))
 
 
@@ -137,8 +139,8 @@ def _is_earlier_reply(turn: int, conversation: Conversation) -> bool:
     return last and turn < len(earlier) and earlier[turn]
 
 
-def _refusal(part: Part) -> UsageError:
-    leave_out = "" if part.kind == "text" else f", or add '{part.kind}' to Chat.leave_out"
+def _refusal(part: Part, owner: str) -> UsageError:
+    leave_out = "" if part.kind == "text" else f", or add '{part.kind}' to {owner}.leave_out"
     return UsageError(
         f"The chat template drops {part.description}. Set PretrainedTokenizer.chat_template to "
         f"'default' or to a Jinja file that writes it{leave_out}."

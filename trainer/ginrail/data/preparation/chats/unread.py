@@ -36,7 +36,7 @@ def require_no_preference(where: str, unread: Mapping[str, Any]) -> None:
         has_turns = isinstance(chosen, list) and len(chosen) > 1
         raise UsageError(
             f"{where}: The columns 'chosen' and 'rejected' hold a preference, which Chat can't "
-            "learn. To teach the chosen replies alone, set "
+            "learn. Train on it with dpo.gin. To teach the chosen replies alone, set "
             f"Chat.{'messages' if has_turns else 'completion'}_column = 'chosen'."
         )
     if name := next((x for x in _VERDICTS if x in unread and is_bad(unread[x])), None):
