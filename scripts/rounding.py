@@ -9,11 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ginrail.config import load_config
 from ginrail.data.tokenizers import chat_tokens
+from ginrail.huggingface.exporting import rounded
 from ginrail.inference import load
 from ginrail.layers import lora
 from ginrail.training import Trainer
@@ -43,20 +43,13 @@ def main(trec: Path, run: Path, bindings: list[str]) -> None:
         logits = model.predict(tokens)[range(QUESTIONS), [len(x) - 1 for x in prompts]]
         return -float(np.asarray(jax.nn.log_softmax(logits))[range(QUESTIONS), replies].mean())
 
-    def distance(a: dict[str, np.ndarray], b: dict[str, np.ndarray]) -> float:
-        return sum(float(np.square(x - b[path]).sum()) for path, x in a.items()) ** 0.5
-
-    tuned = variables.params
-    changed = sum(np.count_nonzero(x != start[path]) for path, x in tuned.items())
-    print(f"The loss was {loss(start):.3f}, and is {loss(tuned):.3f} in float32.")
-    for dtype in (jnp.bfloat16, jnp.float16):
-        params = {path: x.astype(dtype).astype(np.float32) for path, x in tuned.items()}
-        kept = sum(np.count_nonzero(x != start[path]) for path, x in params.items())
-        print(
-            f"{dtype.__name__}: loss {loss(params):.3f}, {1 - kept / changed:.0%} of the changed "
-            f"weights are as they were, and the error is "
-            f"{distance(params, tuned) / distance(tuned, start):.0%} of the update."
-        )
+    print(f"The loss was {loss(start):.3f}, and is {loss(variables.params):.3f} in float32.")
+    for name, at_random in [("to the nearest", False), ("at random", True)]:
+        params = {
+            path: rounded(x, "bfloat16", path if at_random else None).astype(np.float32)
+            for path, x in variables.params.items()
+        }
+        print(f"In bfloat16, rounded {name}, it is {loss(params):.3f}.")
 
 
 if __name__ == "__main__":

@@ -89,16 +89,27 @@ def test_what_was_published_with_the_base_survives(is_tuned):
 )
 def test_weights_have_the_base_s_type_unless_another_is_chosen(monkeypatch, flags, dtype):
     monkeypatch.setattr(exporting, "FILE_BYTES", 5000)
-    name, type_name = write_llama(Path("base"), torch_dtype="bfloat16"), np.dtype(dtype).name
+    given = {key: np.float32(x.astype(ml_dtypes.bfloat16)) for key, x in tensors().items()}
+    name, type_name = write_llama(Path("base"), given, torch_dtype="bfloat16"), np.dtype(dtype).name
     said = command("export", name, "--format=hf", "--output=out", "--json", *flags)
     assert json.loads(said.stdout)["dtype"] == read("out/config.json")["dtype"] == type_name
-    assert f"rounded to {type_name}" in said.stderr and "llama.cpp" not in said.stderr
+    assert "llama.cpp" not in said.stderr
     index = read("out/model.safetensors.index.json")
     assert len(set(index["weight_map"].values())) == 2
     assert index["metadata"]["total_size"] == 2 * sum(x.size for x in tensors().values())
-    for key, x in tensors().items():
+    for key, x in given.items():
         found = safetensors.numpy.load_file(f"out/{index['weight_map'][key]}")[key]
         assert found.dtype == dtype and np.array_equal(found, x.astype(dtype))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_an_update_too_small_for_the_base_s_type_survives_on_average(dtype):
+    update, key = 2e-4, "model.embed_tokens.weight"
+    tuned = tensors() | {key: np.full_like(tensors()[key], -1 - update)}
+    load(write_llama(Path("base"), tuned, torch_dtype=dtype)).export("out", "hf")
+    found = np.float64(safetensors.numpy.load_file("out/model.safetensors")[key])
+    assert set(found.flat) == {-1, -1 - ml_dtypes.finfo(dtype).eps}
+    assert found.mean() + 1 == pytest.approx(-update, rel=0.3)
 
 
 def test_an_export_that_stopped_doesn_t_open_and_is_finished_in_any_form():

@@ -5,7 +5,6 @@ from typing import Any
 
 from absl.flags import EnumParser
 
-from ginrail.base.errors import UsageError
 from ginrail.cli.arguments import CHECKPOINT, JSON, Flag
 
 USAGE = "ginrail export RUN --output=DIR [--format=hf] [--dtype=TYPE] [--checkpoint=best]"
@@ -24,23 +23,13 @@ FLAGS = [
 
 
 def run(flags: Any, name: str) -> None:
-    from ginrail.inference.export import write_for_transformers
     from ginrail.inference.model import TrainedModel, export_stored
-    from ginrail.runs.folder import RunFolder
 
-    if flags.dtype and flags.format != "hf":
-        raise UsageError("--dtype is for transformers. Add --format=hf.")
     result = {"output": flags.output}
 
     def write(model: TrainedModel) -> None:
-        if flags.format != "hf":
-            model.export(flags.output, flags.format, flags.adapter_only)
-            return
-        folder = RunFolder(flags.output)
-        context = model._context if model.kind == "language model" else 0
-        result["dtype"] = write_for_transformers(
-            folder, model._options, model._run, context, flags.adapter_only, flags.dtype
-        )
+        if dtype := model.export(flags.output, flags.format, flags.adapter_only, flags.dtype):
+            result["dtype"] = dtype
 
     step = export_stored(
         write, name, flags.checkpoint, flags.gin_param, flags.trust_code, flags.accept_changes

@@ -51,7 +51,9 @@ def model_files(
     # A padding token here keeps its embedding from being trained there, so none is made up.
     config["pad_token_id"] = base.config.get("pad_token_id") if base else None
     shapes = shapes_of(model_of("The export", config)).params
-    weights = _weight_files(family, shapes, replace(variables, params=params), dtype)
+    # The nearest value to a tuned weight is mostly the base's own, which would undo the tuning.
+    at_random = base is not None and base.dtype == dtype
+    weights = _weight_files(family, shapes, replace(variables, params=params), dtype, at_random)
     return weights | {bundle.GENERATION: as_json(generation), bundle.MODEL: as_json(config)}
 
 
@@ -66,9 +68,17 @@ def generation_config(special: SpecialTokens, base: BaseModel | None) -> dict[st
     return found | {"eos_token_id": list(dict.fromkeys([*special.ends, *ends]))}
 
 
-def rounded(x: np.ndarray, dtype: str) -> np.ndarray:
+def rounded(x: np.ndarray, dtype: str, seed: str | None = None) -> np.ndarray:
+    """Of float32. With a seed it rounds up or down at random, and so is right on average."""
     if dtype == "float16" and (largest := np.abs(x).max()) > np.finfo(np.float16).max:
         raise UsageError(f"A weight is {largest:.3g}, too large for float16. Use --dtype=bfloat16.")
+    if seed is not None and (lost := 23 - jnp.finfo(dtype).nmant):
+        bits = np.random.default_rng(list(seed.encode())).integers(
+            2**lost, size=x.shape, dtype="u4"
+        )
+        bits += x.view("u4")
+        bits &= 2**32 - 2**lost
+        x = bits.view(np.float32)
     return x.astype(jnp.dtype(dtype), copy=False)
 
 
@@ -76,7 +86,9 @@ def as_json(value: Mapping[str, Any]) -> Chunks:
     return [json.dumps(value, indent=2).encode() + b"\n"]
 
 
-def _weight_files(family: Family, shapes: ByPath, variables: Variables, dtype: str) -> Files:
+def _weight_files(
+    family: Family, shapes: ByPath, variables: Variables, dtype: str, at_random: bool
+) -> Files:
     tensors: dict[str, list[str]] = defaultdict(list)
     for path in sorted(shapes, key=lambda path: family.tensor(path).part):
         tensors[family.tensor(path).name].append(path)
@@ -103,7 +115,8 @@ def _weight_files(family: Family, shapes: ByPath, variables: Variables, dtype: s
             params[p] if p in params or not p.endswith("bias") else np.zeros(shapes[p].shape)
             for p in tensors[name]
         ]
-        x = rounded(np.concatenate([np.asarray(part, np.float32) for part in parts], -1), dtype)
+        x = np.concatenate([np.asarray(part, np.float32) for part in parts], -1)
+        x = rounded(x, dtype, name if at_random else None)
         return x.T if family.tensor(tensors[name][0]).is_transposed else x
 
     def shape_of(name: str) -> jax.ShapeDtypeStruct:

@@ -107,11 +107,6 @@ def write_for_transformers(
     with exporting_to(folder, list(contents)):
         for name, content in contents.items():
             write_whole(folder.path / name, content)
-    if dtype != "float32":
-        say(
-            f"The weights are rounded to {dtype}, which can lose most of a short fine-tune. "
-            "--dtype=float32 keeps all of it."
-        )
     if not adapter_only:
         _, config = fitting_family(as_decoder(options.model, {})[0], base)
         for limit in llama_cpp.limits(config, files):

@@ -253,25 +253,27 @@ class TrainedModel(BoundModel):
         folder: str | os.PathLike[str],
         format: Literal["ginrail", "hf"] = "ginrail",
         adapter_only: bool = False,
-    ) -> None:
+        dtype: Literal["float32", "bfloat16", "float16"] | None = None,
+    ) -> str | None:
         """Writes the weights, the config, the tokenizer and the forward pass.
 
-        As 'hf', it is a folder for transformers, or with `adapter_only` one for peft.
+        As 'hf', it is a folder for transformers, or with `adapter_only` one for peft. It then
+        returns the weights' `dtype`, which is by default the base model's.
         """
-        run = replace(self._run, state=TrainState(self.variables))
+        run, options = replace(self._run, state=TrainState(self.variables)), self._options
         if checked("The format", format, Literal["ginrail", "hf"]) == "hf":
-            write_for_transformers(
-                RunFolder(folder),
-                self._options,
-                run,
-                self._context if self.kind == "language model" else 0,
-                adapter_only,
+            checked("The dtype", dtype, Literal["float32", "bfloat16", "float16"] | None)
+            context = self._context if self.kind == "language model" else 0
+            return write_for_transformers(
+                RunFolder(folder), options, run, context, adapter_only, dtype
             )
-            return
         if adapter_only:
             raise UsageError("An adapter alone is written for peft. Add --format=hf.")
-        with self._options.active():
-            write_export(RunFolder(folder), self._options, run, self._example(), self._config)
+        if dtype:
+            raise UsageError("--dtype is for transformers. Add --format=hf.")
+        with options.active():
+            write_export(RunFolder(folder), options, run, self._example(), self._config)
+        return None
 
     def _active(self) -> contextlib.AbstractContextManager[Any]:
         return self._options.active()
