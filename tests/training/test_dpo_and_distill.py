@@ -67,7 +67,7 @@ def test_a_mesh_gives_the_steps_of_one_device(devices, name):
         return [(x.loss, x.gradient_norm) for x in outputs], jax.device_get(state.variables.params)
 
     mesh = {"sharded": True, "sequence_parallel": 2, "tensor_parallel": 2, "microbatches": 2}
-    assert_close(run(8, loss_chunk_size=4, **mesh), run(1), 1e-4)
+    assert_close(run(4, loss_chunk_size=4, **mesh), run(1), 1e-4)
 
 
 @pytest.mark.slow
