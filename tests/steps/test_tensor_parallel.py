@@ -84,7 +84,7 @@ def own_metric(logits, target, mask):
 OWN = replace(DECODER, n_kv_heads=2, attention=TalkingHeads(), feed_forward=own_feed_forward)
 CASES = {
     "decoder": (
-        replace(DECODER, bias=True, attention_bias="all", recompute="layers"),
+        replace(DECODER, d_head=8, bias=True, attention_bias="all", recompute="layers"),
         {"loss": cross_entropy_with_z_loss, "lora": LoRA(rank=2, dropout=0.2, also_train="*")}
         | {"metrics": {"accuracy": accuracy}, "train_metrics": True, "clip_norm": 0.1},
         {"tensor_parallel": 2, "sharded": True, "microbatches": 2},
