@@ -16,11 +16,13 @@ from ginrail.data import Arrays
 from ginrail.layers import (
     Conv,
     Dense,
+    Experts,
     LearntPositions,
     LocalAttention,
     Normal,
     Orthogonal,
     VarianceScaling,
+    lora,
 )
 from ginrail.optim import SGD, Adafactor, AdamW, Muon, ParameterGroups, described_by, mup
 from ginrail.training import LoRA, Trainer
@@ -107,6 +109,18 @@ def test_what_has_no_role_is_told_by_its_shape_and_axes():
     for path, sides in expected.items():
         info = info_of(found, f"blocks/0/feed_forward/layer/{path}")
         assert (info.wider_in, info.wider_out) == sides
+
+
+def test_experts_their_router_and_their_adapters_grow_on_the_right_sides():
+    def adapted(tokens):
+        lora.install(LoRA("blocks/*/feed_forward", rank=2))
+        return replace(WIDE, feed_forward=Experts(8, n_experts=64))(tokens)
+
+    found = shapes(adapted).constants
+    expected = {"router/kernel": (4, 1), "up/kernel": (4, 4), "down/kernel": (4, 4)}
+    for path, sides in (expected | {"up/lora_a": (4, 1), "up/lora_b": (1, 4)}).items():
+        info = info_of(found, f"blocks/0/feed_forward/layer/{path}")
+        assert (info.wider_in, info.wider_out) == sides, path
 
 
 @pytest.mark.parametrize(
