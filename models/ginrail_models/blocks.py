@@ -11,7 +11,6 @@ import jax
 
 from ginrail import UsageError
 from ginrail.core import Layer, child, splittable
-from ginrail.core.variables import Initializer
 from ginrail.layers import Dropout, FeedForward, Normal, SelfAttention
 
 if TYPE_CHECKING:
@@ -52,9 +51,7 @@ class PreNorm:
         return Dropout(self.dropout)(y)
 
 
-def sublayers(
-    model: "DecoderLM | ReformerLM", **inits: Initializer
-) -> Iterator[tuple[PreNorm, PreNorm]]:
+def sublayers(model: "DecoderLM | ReformerLM", **inits: Any) -> Iterator[tuple[PreNorm, PreNorm]]:
     """Each block's attention and feed-forward."""
     options = ("attention", "rotary", "feed_forward")
     patterns, rotaries, given = (by_layer(model, option) for option in options)

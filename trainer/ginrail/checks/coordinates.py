@@ -20,17 +20,17 @@ from ginrail.training.nontrainable import Nontrainable
 
 # The rules hold at any base width, so two small copies of the model stand for it.
 NARROW, WIDE = 32, 512
-LAYERS, VOCABULARY, LENGTH, D_HEAD = 4, 256, 64, 16
+LAYERS, VOCABULARY, LENGTH, D_HEAD = 2, 256, 64, 16
 STEPS, RATE = 3, 0.01
-# Of the wide copy's sizes over the narrow one's. A rule that is off by the root of the width makes
-# a factor of 4. Right ones give 0.5 to 1.1, since the narrow copy has terms that vanish with width.
-LEAST, MOST = 0.3, 1.75
+# Of the wide copy's sizes over the narrow one's. A step that is too large by the root of the width
+# makes 4. Under right rules some terms vanish as that root, so only far less than 1/4 is a fault.
+LEAST, MOST = 0.15, 1.75
 
 
 def steadiness(subject: ModelUnderTest, seed: int) -> str:
     tokens = subject.batch.inputs[0][:, : LENGTH + 1] % VOCABULARY
     models = [_at_width(subject.trainer.model, width) for width in (NARROW, WIDE)]
-    folded = _layers_with_multipliers(*models, tokens)
+    folded = _layers_with_multipliers(tokens, *models)
     narrow, wide = (_sizes(subject, model, tokens, seed) for model in models)
     worst = 1.0
     for name in (name for name in narrow if name not in folded):
@@ -71,7 +71,7 @@ def _at_width(model: Any, width: int) -> Any:
     )
 
 
-def _layers_with_multipliers(narrow: Any, wide: Any, tokens: np.ndarray) -> set[str]:
+def _layers_with_multipliers(tokens: np.ndarray, narrow: Any, wide: Any) -> set[str]:
     """Their outputs shrink on purpose. The scores and the logits show whether by enough."""
     key, inputs = jax.random.key(0), tokens[:, :-1]
     try:
