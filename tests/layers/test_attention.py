@@ -17,7 +17,7 @@ from ginrail.layers import (
     SelfAttention,
 )
 from ginrail.layers.attention import banded, hashing
-from support.checks import KEY, assert_close, normal, run, slow
+from support.checks import KEY, assert_close, normal, random_variables, run, slow
 
 
 def numpy_buckets(q, n_hashes, factors):
@@ -32,6 +32,8 @@ def numpy_buckets(q, n_hashes, factors):
 def keys_seen(pattern, q, k, group, t):
     """With a key once for each round that finds it."""
     same = [s for s in range(len(q)) if group[s] == group[t]]
+    if pattern.next_values and not isinstance(pattern, LSHAttention):
+        return [s for s in same if s < t][-(pattern.window or len(q)) :] or [t]
     if isinstance(pattern, DotProductAttention):
         return [s for s in same if s <= t or not pattern.causal]
     if isinstance(pattern, LocalAttention):
@@ -71,6 +73,8 @@ PATTERNS = [
     LSHAttention(4, 3, 4, hard_k=3),
     LSHAttention((2, 4), 2, 3, next_values=True),
     LSHAttention(4, 3, 4, hard_k=3, next_values=True),
+    DotProductAttention(chunk_size=7, next_values=True),
+    LocalAttention(5, next_values=True),
 ]
 # Every pattern is quick with a mask, and one of each kind without.
 ONE_OF_EACH = PATTERNS[1], PATTERNS[3], PATTERNS[5]
@@ -101,7 +105,7 @@ def test_outputs_and_gradients_equal_brute_force(pattern, length, masked, monkey
 
     variables = jax.eval_shape(model.init, KEY, q, k, v)
     y, gradients = jax.jit(lambda: with_gradients(lambda *x: model.apply(variables, None, *x)[0]))()
-    is_next = getattr(pattern, "next_values", False)
+    is_next = pattern.next_values
     assert_close(y, weigh(np, counts, q, keys(q, k), v, is_next))
     assert_close(gradients, with_gradients(lambda *x: weigh(jnp, counts, *x, is_next))[1], 1e-4)
 
@@ -158,6 +162,33 @@ def test_the_published_form_equals_brute_force():
 def test_the_published_form_refuses_the_options_that_it_lacks(option):
     with pytest.raises(UsageError, match=f"has no {min(option)}"):
         run(SelfAttention(LSHAttention(4, published=True, **option)), normal(1, 4, 8))
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        DotProductAttention(window=3, next_values=True),
+        slow(LocalAttention(3, next_values=True)),
+        slow(LSHAttention(2, 2, 3, next_values=True)),
+    ],
+    ids=str,
+)
+def test_a_layer_with_next_values_and_grouped_heads_equals_numpy(pattern):
+    # A number that comes again starts a new document: its last key would bring another's value.
+    mask, documents = (np.repeat([x], [2, 6, 1, 5, 2], 1) for x in ([0, 1, 2, 1, 0], range(5)))
+    layer, x = SelfAttention(pattern, 4, n_kv_heads=2), normal(1, 16, 8)
+    variables = random_variables(layer, x)
+    assert set(variables.params) == {"query/kernel", "value/kernel", "output/kernel"}
+    q, v = ((x @ variables.params[f"{n}/kernel"]).reshape(1, 16, -1, 2) for n in ("query", "value"))
+    k = q / np.linalg.norm(q, axis=-1, keepdims=True)
+    mixed = weigh(np, brute_force(pattern, q, k, documents), q, k, v.repeat(2, 2), True)
+    y, _ = jax.jit(transform(layer).apply)(variables, None, x, mask)
+    assert_close(y, mixed.reshape(x.shape) @ variables.params["output/kernel"])
+
+
+def test_next_values_need_causal_attention():
+    with pytest.raises(UsageError, match="next_values needs causal"):
+        run(SelfAttention(DotProductAttention(causal=False, next_values=True)), normal(1, 4, 8))
 
 
 def test_cross_attention_matches_numpy():

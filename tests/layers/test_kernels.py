@@ -13,7 +13,7 @@ from ginrail.checks.plan import example_batch, steps_for
 from ginrail.core.frame import current_frame
 from ginrail.data import Duplication
 from ginrail.inference import TrainedModel
-from ginrail.layers import LocalAttention
+from ginrail.layers import DotProductAttention, LocalAttention
 from ginrail.layers.attention.kernels import choice, cudnn, splash, xla
 from ginrail.layers.attention.kernels.fitting import Target
 from ginrail.layers.attention.kernels.mask import AttentionMask
@@ -174,17 +174,26 @@ def test_the_self_test_finds_a_kernel_that_loses_part_of_the_mask(cudnn_calls, m
     assert "its output is" in choice.self_test("cudnn", Target("gpu"), case)
 
 
-@pytest.mark.parametrize("wanted", ["cudnn", slow("splash")])
-def test_local_attention_is_the_same_on_a_kernel(cudnn_calls, monkeypatch, wanted):
+@pytest.mark.parametrize(
+    ("wanted", "pattern", "key_heads"),
+    [
+        ("cudnn", LocalAttention(20), 4),
+        slow("splash", LocalAttention(20), 4),
+        slow("cudnn", LocalAttention(20, next_values=True), 4),
+        slow("splash", DotProductAttention(next_values=True), 2),
+    ],
+    ids=str,
+)
+def test_a_pattern_is_the_same_on_a_kernel(cudnn_calls, monkeypatch, wanted, pattern, key_heads):
     monkeypatch.setattr(cudnn, "obstacle", lambda *_: None)  # for float32
     monkeypatch.setattr(splash, "PIECE", 128)
     monkeypatch.setattr(Target.__new__, "__defaults__", (128,))
-    arrays, _ = inputs(200, 4, False)
+    arrays, _ = inputs(200, key_heads, False)
     # Padding at both ends, and a document whose number comes again within the window.
     mask = np.repeat([[0, 1, 2, 1, 0], [1, 1, 1, 2, 3]], [3, 90, 4, 100, 3], 1)
 
-    def banded(*qkv):
-        return LocalAttention(20).attend(*qkv, mask, None)
+    def plain(*qkv):
+        return pattern.attend(*qkv, mask, None)
 
     def both(attend):
         def loss(qkv):
@@ -193,8 +202,8 @@ def test_local_attention_is_the_same_on_a_kernel(cudnn_calls, monkeypatch, wante
         apply = core.transform(core.value_and_grad(loss)).apply
         return jax.jit(lambda x: apply(core.Variables({}), None, x)[0])(arrays)
 
-    fused, kernels = with_kernels(banded, wanted, "cpu")
-    assert_close(both(fused), both(banded), 1e-4)
+    fused, kernels = with_kernels(plain, wanted, "cpu")
+    assert_close(both(fused), both(plain), 1e-4)
     assert list(kernels.in_use) == [wanted] and bool(cudnn_calls) == (wanted == "cudnn")
 
 

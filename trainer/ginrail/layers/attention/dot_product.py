@@ -7,10 +7,10 @@ import jax
 from ginrail.base.errors import UsageError
 from ginrail.base.ranges import Count, MayChange, Rate
 from ginrail.core import splittable
-from ginrail.layers.attention.gathered import Windowed
 from ginrail.layers.attention.kernels.choice import exact_attention
 from ginrail.layers.attention.kernels.mask import AttentionMask
 from ginrail.layers.attention.self_attention import SharesKeyHeads
+from ginrail.layers.attention.windowed import Windowed
 
 
 @splittable
@@ -24,14 +24,16 @@ class DotProductAttention(SharesKeyHeads, Windowed):
         chunk_size: how many positions' scores are held at once, where no fused kernel applies.
         window: makes it a sliding window of so many tokens, the query's own included. It needs
             `causal`.
+        next_values: as in `LSHAttention`, and so the keys are the queries. It needs `causal`.
     """
 
     causal: bool = True
     dropout: Rate | None = None
     chunk_size: MayChange[Count] = 512
     window: Count | None = None
+    next_values: bool = False
 
-    def attend(
+    def _attend(
         self,
         q: jax.Array,
         k: jax.Array,
@@ -39,8 +41,9 @@ class DotProductAttention(SharesKeyHeads, Windowed):
         mask: jax.Array | None,
         rate: jax.Array | None,
     ) -> jax.Array:
-        if self.window and not self.causal:
-            raise UsageError("DotProductAttention.window needs causal attention. Unset one.")
+        if (self.window or self.next_values) and not self.causal:
+            option = "window" if self.window else "next_values"
+            raise UsageError(f"DotProductAttention.{option} needs causal attention. Unset one.")
         visible = AttentionMask(self.causal, self.window, None if mask is None else (mask, mask))
         return exact_attention(q, k, v, visible, rate, self.chunk_size)
 

@@ -1,7 +1,7 @@
 """Attention of each query to its own short list of keys, as in decoding and `hard_k`."""
 
 import abc
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,11 @@ def unit_length(x: jax.Array) -> jax.Array:
 def with_heads(x: jax.Array, heads: int) -> jax.Array:
     """Repeats each head of [batch, length, heads, d] for its run of query heads."""
     return x if x.shape[2] == heads else jnp.repeat(x, heads // x.shape[2], 2)
+
+
+def runs_of(mask: jax.Array | None) -> jax.Array | None:
+    """Gives each run of equal numbers in [batch, length] a number of its own."""
+    return None if mask is None else (mask != jnp.roll(mask, 1, 1)).cumsum(1)
 
 
 def scores_of(q: jax.Array, keys: jax.Array, visible: jax.Array) -> jax.Array:
@@ -67,23 +72,3 @@ class FillsCache(abc.ABC):
 
     @abc.abstractmethod
     def prefill(self, q: jax.Array, k: jax.Array, v: jax.Array, length: Any) -> None: ...
-
-
-class Windowed(FillsCache):
-    """A pattern that sees the last `window` tokens, or all of them, by keys of their own."""
-
-    window: int | None
-    shares_keys: ClassVar[bool] = False
-
-    def decode(self, q: jax.Array, k: jax.Array, v: jax.Array, position: jax.Array) -> jax.Array:
-        keys = cached("keys", k, position, self.window)
-        values = cached("values", v, position, self.window)
-        groups = q.reshape(*k.shape[:2], -1, q.shape[-1])
-        scores = jnp.einsum("bhgd,bhnd->bhgn", groups, keys, preferred_element_type=jnp.float32)
-        scores = jnp.where(jnp.arange(keys.shape[2]) <= position, scores, MASK_VALUE)
-        weights = jax.nn.softmax(scores).astype(values.dtype)
-        return jnp.einsum("bhgn,bhnd->bhgd", weights, values).reshape(q.shape)
-
-    def prefill(self, q: jax.Array, k: jax.Array, v: jax.Array, length: Any) -> None:
-        fill_ring("keys", k, length)
-        fill_ring("values", v, length)

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from ginrail.base.ranges import Count, Rate
 from ginrail.core import examplewise, splittable
 from ginrail.layers.attention import banded
-from ginrail.layers.attention.gathered import Windowed
+from ginrail.layers.attention.gathered import runs_of
 from ginrail.layers.attention.kernels.choice import fused_attention, wants_a_kernel
 from ginrail.layers.attention.kernels.mask import AttentionMask
+from ginrail.layers.attention.windowed import Windowed
 
 
 @splittable
@@ -21,13 +22,15 @@ class LocalAttention(Windowed):
     Args:
         window: how many tokens a query sees, itself included.
         dropout: the rate of dropout on the attention weights.
+        next_values: as in `LSHAttention`, and so the keys are the queries.
     """
 
     window: Count = 64
     dropout: Rate | None = None
+    next_values: bool = False
 
     @examplewise
-    def attend(
+    def _attend(
         self,
         q: jax.Array,
         k: jax.Array,
@@ -36,8 +39,7 @@ class LocalAttention(Windowed):
         rate: jax.Array | None,
     ) -> jax.Array:
         if wants_a_kernel():
-            # As in a band, a document is a run of equal numbers.
-            runs = None if mask is None else (mask != jnp.roll(mask, 1, 1)).cumsum(1)
+            runs = runs_of(mask)  # As in a band, a document is a run of equal numbers.
             visible = AttentionMask(True, self.window, None if runs is None else (runs, runs))
             if (out := fused_attention(q, k, v, visible, rate is not None)) is not None:
                 return out

@@ -1,5 +1,6 @@
 """Strictly causal LSH attention."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from ginrail.layers.attention.gathered import (
     mix,
     scores_of,
 )
+from ginrail.layers.attention.next_values import with_next_values
 from ginrail.layers.attention.published import attend_in_sorted_chunks
 from ginrail.layers.dropout import drop
 
@@ -73,21 +75,32 @@ class LSHAttention(FillsCache):
                     f"The published form of LSH has no {option}. Unset one of the two."
                 )
             return attend_in_sorted_chunks(q, k, v, self._sort(q)[0], mask, self.chunk_len, rate)
+        to_earlier_keys = functools.partial(self._attend_to_earlier_keys, q, k, rate)
+        if self.next_values:
+            return with_next_values(to_earlier_keys, v, mask)
+        return to_earlier_keys(v, mask)[0]
+
+    def _attend_to_earlier_keys(
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        rate: jax.Array | None,
+        v: jax.Array,
+        mask: jax.Array | None,
+    ) -> tuple[jax.Array, jax.Array]:
+        """Also which queries found none, and so have their own value."""
         band, line = banded.Band.of(self.chunk_len, nearest=1), self._line_up(q, mask)
         noise = None if rate is None else banded.Noise.shared_across_chunks(q, band, rate)
-        # A key stands before its query, so the token after it is the query at the latest.
-        brought = jnp.roll(v, -1, 1) if self.next_values else v
         if self.hard_k is None:
-            y = banded.attend(band, q, None, brought, line, noise)
-            return jnp.where(line.is_first(q.shape)[..., None], v, y) if self.next_values else y
+            return banded.attend(band, q, None, v, line, noise), line.is_first(q.shape)
         best = remember(lambda: self._best(*banded.scored(band, jax.lax.stop_gradient(q), line)))
         queries, keys, values = (x.reshape(-1, x.shape[-1]) for x in (q, k, v))
         weights = jax.nn.softmax(scores_of(queries, keys[best], best >= 0))
         if noise is not None:
             bits = stir(noise.bits.reshape(-1, 1), jnp.arange(self.hard_k))
             weights = drop(weights, bits, noise.rate)
-        y = mix(weights, brought.reshape(values.shape)[best])
-        return jnp.where(best[:, :1] >= 0, y, values).reshape(v.shape)
+        y = jnp.where(best[:, :1] >= 0, mix(weights, values[best]), values)
+        return y.reshape(v.shape), (best[:, 0] < 0).reshape(q.shape[:3])
 
     def decode(self, q: jax.Array, k: jax.Array, v: jax.Array, position: jax.Array) -> jax.Array:
         if self.published:
