@@ -1,4 +1,6 @@
 # For reformer_8k.gin: three patterns for its second layer, with steps that take the same time.
+# Only LSH has next_values here, and most of its lead may be theirs. For a comparison in which all
+# three have them, see docs/attention.md.
 together:
   ReformerLM.attention:
     - ['@LocalAttention()', '@LSHAttention()']
