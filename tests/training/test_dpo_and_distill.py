@@ -101,19 +101,19 @@ def test_a_reformer_learns_from_a_run_of_any_model_and_resumes_without_it(tmp_pa
 @pytest.mark.parametrize("is_plain", [False, True])
 def test_ten_steps_of_dpo_give_trl_s_losses(tmp_path, is_plain):
     trl, datasets = oracle("trl"), oracle("datasets")
-    base, data = pretrained.write_llama(tmp_path / "base"), tmp_path / "data"
-    data.mkdir()
+    base = pretrained.write_llama(tmp_path / "base", architectures=["LlamaForCausalLM"])
+    (data := tmp_path / "data").mkdir()
     pairs = pretrained.write_pairs(data / "train.jsonl", 4)
     (data / "valid.jsonl").write_text('{"prompt": "a", "chosen": " b", "rejected": " c"}')
     flags = [f"--gin.BASE={base}", f"--data={data}", f"--gin.Preferences.plain={is_plain}"]
-    flags += ["--gin.AdamW.learning_rate=0.002", "--gin.STEPS=10"]
+    flags += ["--gin.AdamW.learning_rate=0.01", "--gin.STEPS=10"]
     flags += trainer(batch_size=4, log_every=1, lora=None, schedule=None)
     command("train", "--config=dpo.gin", *flags, f"--output_dir={tmp_path}/run")
 
     roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
     chats = [{k: [{"role": roles[k], "content": x}] for k, x in row.items()} for row in pairs]
     options = {"max_steps": 10, "per_device_train_batch_size": 4, "logging_steps": 1}
-    options |= {"learning_rate": 0.002, "lr_scheduler_type": "constant", "save_strategy": "no"}
+    options |= {"learning_rate": 0.01, "lr_scheduler_type": "constant", "save_strategy": "no"}
     config = trl.DPOConfig(tmp_path / "trl", use_cpu=True, bf16=False, report_to=[], **options)
     given = datasets.Dataset.from_list(pairs if is_plain else chats)
     (theirs := trl.DPOTrainer(str(tmp_path / "base"), args=config, train_dataset=given)).train()
