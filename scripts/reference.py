@@ -96,10 +96,12 @@ def _table(name: str, item: Any, parameters: list[inspect.Parameter], kind: str)
 def meanings(item: Any) -> dict[tuple[str, ...], str]:
     """From the Args sections, a class's bases' included. One entry may cover several arguments."""
     found = {}
+    fixed = {name for name, x in getattr(item, "__dataclass_fields__", {}).items() if not x.init}
     for owner in reversed(inspect.getmro(item)) if inspect.isclass(item) else [item]:
         section = inspect.cleandoc(owner.__doc__ or "").partition("\nArgs:\n")[2]
         for names, text in re.findall(r"^ {4}(\w[\w, ]*): (.*(?:\n {8}.*)*)", section, re.M):
-            found[tuple(names.split(", "))] = " ".join(text.split())
+            if group := tuple(x for x in names.split(", ") if x not in fixed):
+                found[group] = " ".join(text.split())
     return found
 
 

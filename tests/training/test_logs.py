@@ -119,3 +119,14 @@ def test_a_tracker_is_told_the_exit_status(tmp_path, hook, action, error, status
     except error as stop:
         assert stop.exit_status == status
     assert told == [status]
+
+
+def test_a_signal_after_the_last_step_stops_a_script_s_next_run(tmp_path):
+    class Late(Callback):
+        def before_save(self, run):
+            signal.raise_signal(signal.SIGTERM)
+
+    assert toy_trainer(tmp_path / "first", steps=1, callbacks=[Late()]).train()["step"] == 1
+    with pytest.raises(Interrupted, match="before any step"):
+        toy_trainer(tmp_path / "second", steps=1).train()
+    assert toy_trainer(tmp_path / "second", steps=1).train()["step"] == 1

@@ -18,6 +18,7 @@ ENDING = *_ALWAYS, *_IF_UNUSED
 
 _requested, _ever_requested = threading.Event(), threading.Event()
 _can_abandon, _has_abandoned = threading.Event(), threading.Event()
+_deferred = threading.Event()
 
 
 class _Abandoned(BaseException):
@@ -65,6 +66,12 @@ def abandon_if_asked() -> None:
         raise _Abandoned
 
 
+def defer_request() -> None:
+    """One that came too late to stop this work stops the program's next."""
+    if _requested.is_set():
+        _deferred.set()
+
+
 def has_abandoned_work() -> bool:
     """Then threads may still be busy, and other hosts may not have stopped."""
     return _has_abandoned.is_set()
@@ -76,6 +83,9 @@ def was_ever_signalled() -> bool:
 
 def _install(handlers: contextlib.ExitStack) -> None:
     handlers.callback(_requested.clear)
+    if _deferred.is_set():
+        _deferred.clear()
+        _requested.set()
     for number in ENDING:
         previous = signal.getsignal(number)
         if previous == signal.SIG_DFL or (number in _ALWAYS and previous != signal.SIG_IGN):

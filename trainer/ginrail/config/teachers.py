@@ -1,7 +1,7 @@
 """A teacher's model, from the config of its own run."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from ginrail.base import hub
@@ -17,7 +17,7 @@ from ginrail.training.defaults import library_defaults
 _SCOPE = "teacher"
 
 
-def teacher_bindings(own: Mapping[str, Binding]) -> list[Binding]:
+def teacher_bindings(own: dict[str, Binding]) -> list[Binding]:
     """`Distill.model` and all that it refers to, in a scope. The student's run stores them."""
     ours = (x for x in own.values() if x.selector in ("Distill", "ginrail.Distill"))
     named = next((x for x in ours if x.parameter == "teacher"), None)
@@ -58,7 +58,7 @@ def teacher_bindings(own: Mapping[str, Binding]) -> list[Binding]:
 
 
 def _values(
-    selector: str, scope: str, theirs: Mapping[str, Binding], own: Mapping[str, Binding]
+    selector: str, scope: str, theirs: dict[str, Binding], own: dict[str, Binding]
 ) -> Iterator[tuple[str, Any]]:
     """The last for a parameter wins. The student's bindings would reach any that had none."""
     for parameter, text in library_defaults(selector).items():

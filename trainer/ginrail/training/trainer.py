@@ -13,7 +13,7 @@ import numpy as np
 
 from ginrail.base import hub
 from ginrail.base.errors import Diverged, UsageError
-from ginrail.base.signals import abandonable, stop_requests
+from ginrail.base.signals import abandonable, defer_request, stop_requests
 from ginrail.base.user_code import explained
 from ginrail.core import Variables
 from ginrail.data.interface import Data, spec_of
@@ -99,8 +99,10 @@ class Trainer(Options):
             accept_changes: lets it resume with a config or data that change what is learnt.
             profile: the first and the last step of a trace.
         """
-        with self.open(accept_changes=accept_changes, profile=profile) as run:
-            result = run.advance()
+        with stop_requests():
+            with self.open(accept_changes=accept_changes, profile=profile) as run:
+                result = run.advance()
+            defer_request()
         if not math.isfinite(result.get("loss", 0)):
             with _advice_on_divergence(run.loop):
                 raise Diverged(

@@ -23,8 +23,6 @@ class Preferences(Chat):
     and the feature `rejected` the other.
 
     Args:
-        path, tokenizer, eval_split, length_buckets, prompt_column, encoding, context_column,
-            leave_out, context, normalize, split_by, plain: as in `Chat`.
         seq_len: the most tokens of both conversations together. Longer pairs are left out, and
             counted. With None, it follows the data, up to `context`.
         chosen_column, rejected_column: the columns with the replies.
@@ -56,7 +54,7 @@ class Preferences(Chat):
         return PairFiles(self._named(), TextReader.of(self), leave_out, False, self.plain)
 
     def _widest(self, lengths: np.ndarray, owners: np.ndarray) -> int:
-        return np.bincount(owners, lengths).max()
+        return int(np.bincount(owners, lengths).max())
 
     def _rows(
         self, is_member: np.ndarray, lengths: np.ndarray, owners: np.ndarray, width: int
