@@ -66,8 +66,7 @@ def test_the_help_has_the_flags_that_a_command_takes_and_fits_the_terminal(monke
     monkeypatch.setenv("COLUMNS", "70")
     flags = importlib.import_module(f"ginrail.cli.{name}").FLAGS
     values, text = [flag.name for flag in flags], arguments.help_text(flags)
-    refused = {"coordinator", "num_processes", "process_id"} if name == "sweep" else set()
-    assert sorted(re.findall(r"^  --(\w+)", text, re.MULTILINE)) == sorted(set(values) - refused)
+    assert sorted(re.findall(r"^  --(\w+)", text, re.MULTILINE)) == sorted(values)
     assert max(map(len, text.splitlines())) <= 70 and "repeat this option" not in text
     assert name != "export" or re.search(r"--format=ginrail\|hf +hf is for", text)
 

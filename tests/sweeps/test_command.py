@@ -2,16 +2,21 @@
 
 import csv
 import json
+import re
 import signal
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
-from drills.processes import Process, losses, rows, saved_steps, train
+from drills.bucket import Bucket
+from drills.processes import Process, free_port, losses, rows, saved_steps, train
 from ginrail.base import slurm
+from ginrail.sweeps.messages import AGAIN, Request
 from ginrail.sweeps.slurm import run_trial
 from support import samples
 from support.sandbox import with_no_route_out
@@ -20,7 +25,7 @@ from support.servers import ask, start_postgres, start_slurm, until
 RATE = "MultifactorSchedule.constant"
 MODULE = """
 import dataclasses, os, time
-import gin
+import gin, jax
 from ginrail.training import Callback
 
 @gin.configurable
@@ -28,13 +33,23 @@ from ginrail.training import Callback
 class Trouble(Callback):
     kind: str | None = None
 
+    def on_start(self, run):
+        print("Worker", os.getpid(), os.environ.get("LEFT"))
+        if self.kind == "environment":
+            os.environ["LEFT"] = "behind"
+        if self.kind == "config":
+            jax.config.update("jax_threefry_partitionable", False)
+        if self.kind == "patch":
+            time.spoilt = True
+        assert self.kind == "patch" or not hasattr(time, "spoilt")
+
     def after_step(self, run):
-        while run.step == 12 and os.path.exists("hold"):
+        while run.step == 12 and any(map(os.path.exists, ["hold", "hold" + run.output_dir[-3:]])):
             open(f"held-{os.getpid()}", "w").close()
             time.sleep(0.1)
         time.sleep(0.05 * (self.kind == "slow"))
         time.sleep(0.2 * (self.kind == "wait" and not os.path.exists("hurry")))
-        if run.step == 3 and self.kind == "kill":
+        if run.step == 3 and self.kind == "kill" and jax.process_index() == jax.process_count() - 1:
             os.kill(os.getpid(), 9)
 
 @gin.configurable
@@ -73,6 +88,13 @@ def sweep(text, *flags, folder="out", **options):
     return Process("sweep", *flags, **options)
 
 
+def on_pod(text, *flags, **options):
+    """Two hosts of two devices."""
+    Path("s.yaml").write_text(text)
+    flags = *flags, f"--coordinator=127.0.0.1:{free_port()}", "--num_processes=2"
+    return [sweep(None, *flags, f"--process_id={n}", devices=2, **options) for n in (0, 1)]
+
+
 def table(folder="out"):
     with Path(folder, "results.csv").open() as file:
         return list(csv.DictReader(file))
@@ -101,6 +123,75 @@ def test_a_grid_compiles_once_and_its_best_config_trains_as_it_is(home):
         "loss"
     ] == pytest.approx(values[2])
     assert "1e-05 | 0.01 -> 0.1" in sweep(f"{RATE}: [0.1]\nseeds: [1, 2]").ends(2).stderr
+
+
+@pytest.mark.slow
+def test_a_worker_takes_trial_after_trial_and_none_meets_what_another_left(home):
+    kinds = "environment", "null", "config", "patch", "other"
+    text = f"together:\n  Trouble.kind: [{', '.join(kinds)}]\n  MLP.dropout: [.1, .3, .1, .3, .3]\n"
+    sweep(f"{text}  AdamW.weight_decay: [0, 1, 0, 1, 1]", "--gin.Trainer.optimizer=@AdamW").ends(0)
+    logs = [Path("out", row["folder"], "output.log").read_text() for row in table()]
+    a, b, c, d, e = (re.findall(r"Worker (\d+) None", log) for log in logs)
+    # The last one failed for what it met, and so was given to a new worker.
+    assert a == b == c != d == e[:1] and len(set(e)) == 2
+    assert "Compiling the training" not in logs[1] and "jax_threefry_partitionable" in logs[2]
+    assert [row["state"] for row in table()] == ["complete"] * 5
+    # Trial 3 was a new worker's first. Another test compares such a one with `train`.
+    warm, first, retried = (losses(home / f"out/trials/00{n}") for n in (1, 3, 4))
+    assert warm == first == retried != losses(home / "out/trials/000")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("folder", ["out", "gs://bucket/out"], ids=["disk", "bucket"])
+@with_no_route_out
+def test_a_pod_that_is_killed_in_mid_trial_gives_the_values_of_one_host(home, folder):
+    text, bucket = f"{RATE}: [1e-3, 3e-3, 1e-2]", Bucket()
+    sweep(text, folder="alone").ends(0)
+    (home / "hold001").touch()
+    hosts = on_pod(text, folder=folder, env=bucket.env)
+    saved = "out/trials/001/checkpoints/10/commit_success.txt"
+    hosts[0].wait_until(
+        lambda: len(held()) == 2 and (saved in bucket.names() or Path(saved).exists())
+    )
+    for host in hosts:
+        host.popen.kill()
+    until(lambda: not held(), held, 10)
+    (home / "hold001").unlink()
+    for name in [name for name in bucket.names() if name.endswith(".lock")]:
+        bucket.delete(name)  # Each would lapse in 15 s.
+    leader, follower = (host.ends(0) for host in on_pod(text, folder=folder, env=bucket.env))
+    assert "3 complete" in leader.stdout and not follower.stdout
+
+    for name in bucket.names():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(bucket.get(name))
+    values = [[float(row["value"]) for row in table(name)] for name in ("out", "alone")]
+    assert values[0] == pytest.approx(values[1], abs=1e-3) and np.ptp(values[1]) > 0.01
+    starts = json.loads(Path("out/trials/001/run.json").read_text())["starts"]
+    assert [(x["step"], x["devices"]["count"]) for x in starts] == [(0, 4), (10, 4)]
+    assert "Resuming from step 10" in Path("out/trials/001/output.log").read_text()
+    assert Path("out/best.gin").read_text() == Path("alone/best.gin").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.release
+@with_no_route_out
+def test_on_a_pod_a_crash_costs_one_trial_and_one_host_s_signal_stops_all(home):
+    text = f"together:\n  Trouble.kind: [kill, null, slow]\n  {RATE}: [1e-2, 1e-2, 1e-7]\n"
+    text += "early_stopping: {rule: median, startup_trials: 1}"
+    (home / "hold001").touch()
+    hosts = on_pod(text, "--gin.STEPS=100")
+    hosts[0].wait_until(lambda: len(held()) == 2)
+    hosts[1].popen.terminate()
+    time.sleep(1)
+    (home / "hold001").unlink()
+    for host in hosts:
+        host.ends(75)
+    assert saved_steps(home / "out/trials/001")[-1] in (12, 13)
+    for host in on_pod(text, "--gin.STEPS=100"):
+        host.ends(0)
+    assert [row["state"] for row in table()] == ["failed", "complete", "pruned"]
+    assert table()[0]["cause"].startswith("killed by SIGKILL")
 
 
 @pytest.mark.slow
@@ -224,9 +315,10 @@ def test_two_sweeps_share_a_study_in_postgres_and_one_outlives_the_other(home):
 def test_a_slurm_job_ends_when_its_sweep_s_lease_lapses(home, monkeypatch):
     monkeypatch.setattr(slurm, "LEASE_SECONDS", 1)
     (home / "lease").write_text("owner 1")
-    flags = ["--config=my.gin", f"--output_dir={home}/trial", "--gin.STEPS=1000000"]
-    assert run_trial(flags, home, slurm.Lease(home / "lease", "owner")) == 75
-    assert not ask("pgrep", "-f", f"{home}/trial")
+    (home / "trial.gin").write_text(f"{CONFIG}STEPS = 1000000")
+    before = psutil.Process().children()
+    assert run_trial(Request(str(home)), slurm.Lease(home / "lease", "owner")) == AGAIN
+    assert psutil.Process().children() == before
 
 
 @pytest.mark.slow
@@ -246,6 +338,14 @@ def test_slurm_runs_the_trials_again_after_a_preemption_and_a_killed_sweep(home,
     second.ends(0)
     assert [row["state"] for row in table()] == ["complete"] * 2 and not ask("squeue", "-h")
     assert [step for step, _ in losses(trial)] == list(range(1, 21))
+
+
+@pytest.mark.slow
+@with_no_route_out
+def test_the_tasks_of_a_slurm_trial_join(home, monkeypatch):
+    start_slurm(home, monkeypatch)
+    sweep(f"{RATE}: [1e-2]\nslurm: {{ntasks_per_node: 2}}", "--executor=slurm").ends(0)
+    assert "on 2 hosts" in (home / "out/trials/000/output.log").read_text()
 
 
 @pytest.mark.slow

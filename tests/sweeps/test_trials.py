@@ -3,18 +3,23 @@
 import csv
 import itertools
 import json
+import os
 import shlex
 import shutil
+import signal
+import threading
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from ginrail.base import signals
 from ginrail.config.loading import load
 from ginrail.data import Text
 from ginrail.sweeps import runner
 from ginrail.sweeps.local import LocalExecutor
+from ginrail.sweeps.messages import End
 from support.commands import command
 
 CASES = Path(__file__).parents[1] / "cases"
@@ -26,7 +31,8 @@ WIKI = "Trainer.eval_sets = {'wiki': @wiki/Text()}\nwiki/Text.path = 'b.txt'"
 def trials(tmp_path, monkeypatch):
     """`before` and `rows` take the trial's number. As `train` does, it leaves a finished run be."""
 
-    def start(executor, flags, folder, worker):
+    def start(executor, request, worker):
+        folder = Path(request.folder)
         number = int(folder.name)
         stand_in.before(number)
         if not (folder / "run.json").exists():
@@ -35,10 +41,11 @@ def trials(tmp_path, monkeypatch):
             (folder / "run.json").write_text(json.dumps(description))
             rows = (json.dumps({"split": "eval", **row}) + "\n" for row in stand_in.rows(number))
             (folder / "metrics.jsonl").write_text("".join(rows))
-        return SimpleNamespace(status=lambda: 0, stop=lambda: None)
+        return SimpleNamespace(end=lambda: End(0), stop=lambda: None)
 
     stand_in = SimpleNamespace(before=lambda n: None, rows=lambda n: [{"step": 20, "loss": 1 + n}])
     monkeypatch.setattr(LocalExecutor, "start", start)
+    monkeypatch.setattr(LocalExecutor, "__enter__", lambda executor: executor)
     monkeypatch.setattr(runner, "POLL_SECONDS", 0)
     monkeypatch.chdir(tmp_path)
     shutil.copy(CASES / "micro.gin", "my.gin")
@@ -73,6 +80,21 @@ def test_data_that_changes_in_mid_sweep_stops_it_until_it_is_restored(trials):
     Path("a.txt").write_text(original)
     assert [rank["mean"] for rank in sweep()["ranking"]] == [0.5, 1]
     assert Path("out/trials/001-other-data/run.json").exists()
+
+
+def test_a_signal_ends_the_sweep_s_own_reload_of_data(trials, monkeypatch):
+    def hanging(data, *kept):
+        os.kill(os.getpid(), signal.SIGTERM)
+        pytest.fail("It went on loading.")
+
+    def change_data(number):
+        append("a.txt", "More.")
+        trials.rows = lambda n: monkeypatch.setattr(Text, "load", hanging) or []
+
+    trials.before = change_data
+    monkeypatch.setattr(signals, "_has_abandoned", threading.Event())
+    monkeypatch.setattr(signals, "_ever_requested", threading.Event())
+    assert "with the trials saved" in sweep(status=75)
 
 
 @pytest.mark.slow

@@ -106,12 +106,14 @@ class SlurmJob:
         state = self._queue.state_of(self.number)
         return state if state in _ENDED else None
 
-    def result(self) -> Any:
-        """What its function returned, if it has."""
-        if self.end() in ("COMPLETED", "") and self._job.paths.result_pickle.exists():
-            with contextlib.suppress(RuntimeError):
-                return self._job.result()
-        return None
+    def results(self) -> list[Any]:
+        """What its function returned in each task, if it has in all."""
+        if self.end() in ("COMPLETED", ""):
+            tasks = [self._job.task(number) for number in range(self._job.num_tasks)]
+            if all(task.paths.result_pickle.exists() for task in tasks):
+                with contextlib.suppress(RuntimeError):
+                    return [task.result() for task in tasks]
+        return []
 
     def stop(self) -> None:
         _ask("scancel", self.number)
@@ -146,6 +148,13 @@ def warnings() -> Iterator[threading.Event]:
         warning = signal.Signals[f"SIG{submitit.JobEnvironment.USR_SIG}"]
         stack.callback(signal.signal, warning, signal.signal(warning, heed))
         yield signalled
+
+
+def fewest_cores(partition: str | None) -> int:
+    """That a node has. Without an answer it is one, which any can give."""
+    command = ["sinfo", "-h", "-e", "-o", "%c", *(["-p", str(partition)] if partition else [])]
+    listed = _ask(*command).stdout if shutil.which("sinfo") else ""
+    return min(map(int, re.findall(r"\d+", listed)), default=1)
 
 
 def _states_of(jobs: Sequence[str]) -> dict[str, str]:

@@ -20,7 +20,6 @@ _OTHER_FLAGS |= {"dataset": "data", "data_dir": "data", "model_dir": "output_dir
 class Flag(NamedTuple):
     # As the help shows it, such as 'output=DIR'. Without a value it is a switch.
     form: str
-    # The help leaves out a flag that has none.
     help: str
     default: Any = None
     parser: Any = flags.ArgumentParser()
@@ -88,7 +87,6 @@ def help_text(known: Sequence[Flag]) -> str:
             break_on_hyphens=False,
         )
         for flag in known
-        if flag.help
     )
 
 

@@ -77,9 +77,12 @@ def main(*command: str) -> NoReturn:
     execute([*command, *sys.argv[1:]])
 
 
-def execute(argv: list[str], on_error: Callable[[Exception], None] = lambda _: None) -> NoReturn:
+def execute(argv: list[str]) -> NoReturn:
     streams.protect(results_too=argv[:1] == ["train"])
-    status = run(argv, on_error)
+    exit_with(run(argv))
+
+
+def exit_with(status: int) -> NoReturn:
     if status in (0, Interrupted.exit_status, Diverged.exit_status) and not has_abandoned_work():
         sys.exit(status)  # All hosts get here at the same step.
     if _is_joined():
@@ -88,10 +91,17 @@ def execute(argv: list[str], on_error: Callable[[Exception], None] = lambda _: N
     os._exit(status)
 
 
-def run(argv: list[str], on_error: Callable[[Exception], None] = lambda _: None) -> int:
+def run(argv: list[str]) -> int:
     """Runs a command, and returns its exit status."""
+    return status_of(lambda: _dispatch(argv))
+
+
+def status_of(
+    action: Callable[[], None], on_error: Callable[[Exception], None] = lambda _: None
+) -> int:
+    """Tells the user of any error."""
     try:
-        _dispatch(argv)
+        action()
         sys.stdout.flush()
     except KeyboardInterrupt:
         return _told(130, "Aborted. The last complete checkpoint is intact.")
@@ -122,13 +132,13 @@ def _dispatch(argv: list[str]) -> None:
         print(f"usage: {command.USAGE}", *parts, sep="\n\n")
         return
     flags, names = arguments.parse(command.FLAGS, argv[1:], command.USAGE)
-    _quiet_libraries()
+    quiet_libraries()
     if "coordinator" not in flags and not getattr(flags, "topology", None):
         keep_tpu_to_this_host()
     command.run(flags, *names)
 
 
-def _quiet_libraries() -> None:
+def quiet_libraries() -> None:
     """Orbax alone logs 38 lines for each save. What goes wrong reaches us as an exception."""
     if not os.environ.get("GINRAIL_VERBOSE"):
         from absl import logging

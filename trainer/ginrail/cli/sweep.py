@@ -1,5 +1,6 @@
 """`ginrail sweep`."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -10,8 +11,13 @@ from typing import Any
 from absl.flags import EnumParser, IntegerParser
 
 from ginrail.base.errors import UsageError
+from ginrail.base.signals import stop_requests
 from ginrail.cli.arguments import CONFIG, HOSTS, JSON, Flag
 from ginrail.cli.train import profiled_steps
+from ginrail.parallel.cloud import cluster_in
+from ginrail.sweeps.local import Executor, LocalExecutor
+from ginrail.sweeps.messages import Setup
+from ginrail.sweeps.pod import Pod
 
 USAGE = "ginrail sweep --config=FILE --sweep=FILE [--output_dir=DIR] [--workers=N] [--trials=N]"
 FLAGS = [
@@ -26,8 +32,7 @@ FLAGS = [
     Flag("accept_changes", "Resume even if the space, config or code changed."),
     Flag("profile=FIRST:LAST", "The steps that each trial traces."),
     JSON,
-    # It takes these only to say that --storage does their job.
-    *(flag._replace(help="") for flag in HOSTS),
+    *HOSTS,
 ]
 
 
@@ -44,12 +49,31 @@ def _command(flags: Any, folder: str) -> list[str]:
     ]
 
 
-def run(flags: Any) -> None:
-    if flags.coordinator or flags.process_id or (flags.num_processes or 1) > 1:
-        raise UsageError("A trial runs on one host. To use several, give each the same --storage.")
-    train_flags = [f"--profile={flags.profile}"] if profiled_steps(flags.profile) else []
-    train_flags += ["--accept_changes"] if flags.accept_changes else []
+def _is_pod(flags: Any) -> bool:
+    """In a cluster, each of the other ways to spread trials keeps a trial on one host."""
+    is_spread = flags.workers > 1 or flags.executor == "slurm"
+    if flags.coordinator or flags.process_id or flags.num_processes not in (None, 1):
+        if is_spread:
+            raise UsageError("Joined hosts run one trial at a time. Drop --workers and --executor.")
+        return True
+    return not (flags.num_processes or is_spread or flags.storage) and bool(cluster_in(os.environ))
 
+
+def run(flags: Any) -> None:
+    name = flags.study or f"{PurePath(flags.config[-1]).stem}-{PurePath(flags.sweep).stem}"
+    folder = flags.output_dir or f"sweeps/{name}"
+    with stop_requests() as stop, contextlib.ExitStack() as stack:
+        executor: Executor | None = None
+        if _is_pod(flags):
+            hosts = flags.coordinator, flags.num_processes, flags.process_id
+            setup = Setup(flags.config, *hosts, shlex.join(_command(flags, folder)))
+            executor = stack.enter_context(Pod(setup, stop))
+        elif flags.executor == "local":
+            executor = stack.enter_context(LocalExecutor(flags.workers, flags.config))
+        _sweep(flags, name, folder, executor)
+
+
+def _sweep(flags: Any, name: str, folder: str, executor: Executor | None) -> None:
     import jax
 
     jax.config.update("jax_platforms", "cpu")  # The accelerators are for the trials.
@@ -59,23 +83,26 @@ def run(flags: Any) -> None:
     from ginrail.sweeps.display import describe_ranking
     from ginrail.sweeps.experiment import Experiment
     from ginrail.sweeps.reading import read_space
+    from ginrail.sweeps.slurm import SlurmExecutor
     from ginrail.sweeps.sweep import sweep
 
-    space = read_space(flags.sweep)
+    space, profile = read_space(flags.sweep), profiled_steps(flags.profile)
     if flags.executor == "local" and (warning := idle_accelerator(os.environ)):
         warn(warning)
-    name = flags.study or f"{PurePath(flags.config[-1]).stem}-{PurePath(flags.sweep).stem}"
-    folder = flags.output_dir or f"sweeps/{name}"
+    if isinstance(executor, Pod) and not executor.leads():
+        return
     results, ranks = sweep(
         Experiment(space, flags.config, flags.gin_param, flags.data),
         folder,
+        executor or SlurmExecutor(folder, space.slurm),
         workers=flags.workers,
         trials=flags.trials,
         storage_url=flags.storage,
         study_name=name,
-        is_slurm=flags.executor == "slurm",
+        # With PostgreSQL, sweeps on several machines may share the folder; but not Slurm's lease.
+        is_shared=bool(flags.storage) and flags.executor == "local",
         accept_changes=flags.accept_changes,
-        train_flags=train_flags,
+        profile=profile,
         command=_command(flags, folder),
     )
     states = [result.state for result in results]

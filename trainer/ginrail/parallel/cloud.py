@@ -1,4 +1,4 @@
-"""The TPUs of this machine, judged without starting JAX or asking a metadata server."""
+"""This machine's TPUs and cluster, judged without starting JAX or asking a metadata server."""
 
 import importlib.util
 import os
@@ -10,6 +10,19 @@ PRODUCT_NAME = Path("/sys/class/dmi/id/product_name")
 
 # How the chips of one host lie. A host with 8 is a whole slice, and so waits for no other.
 _CHIP_GRIDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}
+
+
+def cluster_in(environment: Mapping[str, str]) -> str | None:
+    """The kind of cluster that shows here. Detection itself would ask a metadata server."""
+    if "SLURM_STEP_NODELIST" in environment and int(environment.get("SLURM_NTASKS", 1)) > 1:
+        return "slurm"
+    is_slice = "," in environment.get("TPU_WORKER_HOSTNAMES", "") or has_tpu_chips()
+    if is_slice:
+        is_confined = environment.get("TPU_PROCESS_BOUNDS") == "1,1,1"
+        return "tpu" if allows(environment, "tpu") and not is_confined else None
+    if "KUBERNETES_SERVICE_HOST" in environment and "JOB_COMPLETION_INDEX" in environment:
+        return "k8s"
+    return None
 
 
 def has_tpu_chips() -> bool:

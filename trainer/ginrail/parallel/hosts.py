@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import importlib.util
+import json
 import os
 import socket
 import sys
@@ -42,7 +43,7 @@ def join(
         return
     if (coordinator, num_processes, process_id) != (None, None, None):
         options = _by_hand(coordinator, num_processes, process_id)
-    elif cluster := cluster_in(os.environ):
+    elif cluster := cloud.cluster_in(os.environ):
         options = _detected(cluster)
     else:
         return
@@ -68,19 +69,6 @@ def leave() -> None:
         _has_left.set()
 
 
-def cluster_in(environment: Mapping[str, str]) -> str | None:
-    """The kind of cluster that shows here. Detection itself would ask a metadata server."""
-    if "SLURM_STEP_NODELIST" in environment and int(environment.get("SLURM_NTASKS", 1)) > 1:
-        return "slurm"
-    is_slice = "," in environment.get("TPU_WORKER_HOSTNAMES", "") or cloud.has_tpu_chips()
-    if is_slice:
-        is_confined = environment.get("TPU_PROCESS_BOUNDS") == "1,1,1"
-        return "tpu" if cloud.allows(environment, "tpu") and not is_confined else None
-    if "KUBERNETES_SERVICE_HOST" in environment and "JOB_COMPLETION_INDEX" in environment:
-        return "k8s"
-    return None
-
-
 def description_of(devices: Sequence[Any]) -> dict[str, Any]:
     return {"kind": devices[0].device_kind, "count": len(devices), "hosts": jax.process_count()}
 
@@ -96,6 +84,16 @@ def is_alone() -> bool:
 
 def anyone(flag: bool) -> bool:
     return bool(_gather(flag).any())
+
+
+def exchange(value: Any) -> list[Any]:
+    """Each host's value, by way of JSON."""
+    text = json.dumps(value).encode()
+    size = 2 ** int(_gather(len(text)).max()).bit_length()  # Each new size is compiled.
+    texts = (
+        [text] if is_alone() else multihost_utils.process_allgather(np.uint8([*text.ljust(size)]))
+    )
+    return [json.loads(bytes(own)) for own in texts]
 
 
 @contextlib.contextmanager

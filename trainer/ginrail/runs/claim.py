@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from etils import epath
+
 from ginrail.base.errors import Stop, UsageError, first_line, is_outage
 from ginrail.base.paths import is_remote, names_in
 from ginrail.data.formats.outputs import SWEEP_MARK
@@ -53,14 +55,17 @@ def _claim(folder: RunFolder, stack: contextlib.ExitStack) -> None:
         ) from None
 
 
-def _require_ours(folder: RunFolder) -> None:
-    """Other files may lie there, as long as the run has no use for their names."""
-    path = folder.path
+def require_plain_name(path: epath.Path) -> None:
     if is_remote(path) and (odd := re.search(r"[][*?#%\\\x00-\x1f\ud800-\udfff]", str(path))):
         raise UsageError(
             f"A bucket's clients misread the {odd[0]!r} in {path}. "
             "Choose an --output_dir without it."
         )
+
+
+def _require_ours(folder: RunFolder) -> None:
+    """Other files may lie there, as long as the run has no use for their names."""
+    require_plain_name(path := folder.path)
     names = set(names_in(path))
     if EXPORT in names:
         raise UsageError(f"{path} is an export. To fine-tune it, name it in Trainer.init_from.")

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+from etils import epath
+
 from ginrail.base.errors import UsageError
-from ginrail.base.paths import as_path, unused_path, write_whole
+from ginrail.base.paths import is_remote, names_in, unused_path, write_whole
+from ginrail.base.signals import abandonable
 from ginrail.config.loading import load
 from ginrail.data.loading.sources import Splits
 from ginrail.parallel.messages import warn
@@ -14,13 +17,12 @@ from ginrail.runs.folder import RunFolder
 from ginrail.runs.record import Record, changes_between, differ
 from ginrail.sweeps.definition import EVAL_SET, FINGERPRINT, Definition, changed_bindings
 from ginrail.sweeps.experiment import Experiment, portable_bindings, splits_of
+from ginrail.sweeps.messages import TRIAL_CONFIG
 from ginrail.sweeps.results import folder_of
 from ginrail.sweeps.study import Study, Trial
 from ginrail.training.options import Options
 from ginrail.training.startup import computation
 
-# Kept, so that a trial goes on with the config that it began with.
-TRIAL_CONFIG = "trial.gin"
 # If a sweep varies its data, so many of the latest variants are loaded again when a new one shows.
 RECHECKED = 8
 UNSEEDED = "The data differs each time that it is loaded, so trials can't be compared. Seed it."
@@ -33,13 +35,13 @@ class Consistency:
     # As it was when this command began.
     definition: Definition
     study: Study
-    folder: Path
+    folder: epath.Path
     accept_changes: bool
 
     def __post_init__(self) -> None:
         # The digests of the user's files, as this process imported them.
         self._code = computation.code_in_use(self.experiment.built()[0].modules)
-        if self.experiment.fingerprint() != self.definition.fingerprints[FINGERPRINT]:
+        if self._fingerprint() != self.definition.fingerprints[FINGERPRINT]:
             raise UsageError(UNSEEDED)
 
     def require_same_config(self) -> None:
@@ -76,31 +78,32 @@ class Consistency:
         if EVAL_SET not in self.definition.fingerprints:
             return
         before = {EVAL_SET: self.definition.fingerprints[EVAL_SET]}
-        if changes := changes_between(before, self.experiment.eval_set_fingerprint()):
+        with abandonable():
+            now = self.experiment.eval_set_fingerprint()
+        if changes := changes_between(before, now):
             self.set_aside(number)
             _refuse(_OTHER_DATA + _listed(changes))
 
     def require_same_data(self) -> None:
         before = self.definition.fingerprints[FINGERPRINT]
-        now = self.experiment.fingerprint()
+        now = self._fingerprint()
         for noted, number in list(self.study.fingerprints().items())[-RECHECKED:]:
             if not differ(before, now):
                 before, now = noted, self._fingerprint_now(number) or noted
         if differ(before, now):
             _refuse(f"{_OTHER_DATA}  {FINGERPRINT}: {before} -> {now}\n")
 
-    def prepared_config(self, trial: Trial, text: str | None) -> Path:
+    def prepared_config(self, trial: Trial, text: str | None) -> epath.Path:
         """Writes the trial's config, or checks that what its folder holds is this trial's."""
         config = self.folder_of(trial.number) / TRIAL_CONFIG
         if config.exists():
             self._require_bindings(trial, config, text)
             if not self.accept_changes and not self.has_right_data(trial.number):
                 self.set_aside(trial.number)
-        elif any(not entry.name.startswith(".") for entry in config.parent.glob("*")):
+        elif any(not name.startswith(".") for name in names_in(config.parent)):
             raise UsageError(f"{config.parent} isn't a trial of this sweep. Move it away.")
         if not config.exists() and text is not None:
-            config.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(as_path(config), text.encode())
+            _write_config(config, text.encode())
         return config
 
     def has_right_data(self, number: int) -> bool:
@@ -117,13 +120,12 @@ class Consistency:
 
     def set_aside(self, number: int, other: str = "data") -> None:
         run = self.folder_of(number)
-        aside = Path(unused_path(as_path(run.with_name(f"{run.name}-other-{other}"))))
+        aside = unused_path(run.with_name(f"{run.name}-other-{other}"))
         run.rename(aside)
-        run.mkdir()
-        write_whole(as_path(run / TRIAL_CONFIG), (aside / TRIAL_CONFIG).read_bytes())
+        _write_config(run / TRIAL_CONFIG, (aside / TRIAL_CONFIG).read_bytes())
         warn(f"Trial {number} had other {other}, and must begin again. That run is {aside}.")
 
-    def _require_bindings(self, trial: Trial, config: Path, text: str | None) -> None:
+    def _require_bindings(self, trial: Trial, config: epath.Path, text: str | None) -> None:
         if text is None or config.read_bytes() == text.encode():
             return
         with tempfile.TemporaryDirectory() as scratch:
@@ -144,6 +146,10 @@ class Consistency:
                 f"{config.parent} began with other bindings than trial {trial.number} has:\n"
                 f"{_listed(changes)}Move that folder away to restart the trial{accept}."
             )
+
+    def _fingerprint(self) -> str:
+        with abandonable():  # Changed data is prepared anew, which may take hours.
+            return self.experiment.fingerprint()
 
     def _fingerprint_now(self, number: int) -> str | None:
         """None if its folder or its data isn't here, as when another machine ran it."""
@@ -170,13 +176,21 @@ class Consistency:
 
     def _loaded(self, number: int) -> tuple[Options, Splits]:
         run = self.folder_of(number)
-        options = load(run / TRIAL_CONFIG).options()
         # Not `RunFolder.artifacts`, which has none until the first checkpoint.
-        files = {file.name: file.read_bytes() for file in run.glob("tokenizer/[!.]*")}
-        return options, splits_of(options.data, files)
+        names = [name for name in names_in(run / "tokenizer") if not name.startswith(".")]
+        files = {name: (run / "tokenizer" / name).read_bytes() for name in names}
+        with abandonable():
+            options = load(run / TRIAL_CONFIG).options()
+            return options, splits_of(options.data, files)
 
-    def folder_of(self, number: int) -> Path:
+    def folder_of(self, number: int) -> epath.Path:
         return self.folder / folder_of(number)
+
+
+def _write_config(file: epath.Path, content: bytes) -> None:
+    if not is_remote(file):
+        file.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(file, content)
 
 
 def _listed(changes: dict[str, str]) -> str:

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from etils import epath
 
 from ginrail.base.errors import UsageError, first_line
-from ginrail.base.paths import names_in
+from ginrail.base.paths import is_remote, names_in
 from ginrail.data.formats.outputs import SWEEP_MARK
+from ginrail.runs.claim import require_plain_name
 from ginrail.runs.folder import RunFolder
 from ginrail.runs.lock import Lock
 from ginrail.sweeps.results import SUMMARY, read_results
@@ -17,7 +18,8 @@ _WRITTEN = SUMMARY, "results.csv", "best.gin", "study.db", "trials", "slurm"
 
 
 @contextlib.contextmanager
-def claimed(path: epath.Path, is_exclusive: bool) -> Iterator[None]:
+def claimed(path: epath.Path, is_exclusive: bool) -> Iterator[Lock]:
+    require_plain_name(path)
     run = RunFolder(path)
     if (path / "run.json").exists() or run.is_export or run.latest_record():
         raise UsageError(f"{path} is a run folder. Give the sweep another --output_dir.")
@@ -29,15 +31,16 @@ def claimed(path: epath.Path, is_exclusive: bool) -> Iterator[None]:
                     f"{path} has {', '.join(present)}, which no sweep wrote, and which this one "
                     "would change. Give it another --output_dir."
                 )
-            path.mkdir(parents=True, exist_ok=True)
-            (path / SWEEP_MARK).touch()
+            if not is_remote(path):
+                path.mkdir(parents=True, exist_ok=True)
+            (path / SWEEP_MARK).write_bytes(b"")
             if is_exclusive:
-                stack.enter_context(Lock(path).held())
+                stack.enter_context(run.lock.held())
         except OSError as error:
             raise UsageError(
                 f"Can't use {path}: {first_line(error)}. Choose another --output_dir."
             ) from None
-        yield
+        yield run.lock
 
 
 def require_trials_of(study: Study, path: epath.Path) -> None:

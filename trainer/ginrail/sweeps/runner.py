@@ -1,17 +1,17 @@
 """Keeping the workers busy until the study has nothing left."""
 
-import signal
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ginrail.base.errors import Interrupted, UsageError
+from ginrail.base.errors import Interrupted, Stop, UsageError
+from ginrail.base.paths import is_remote
 from ginrail.config.loading import load
-from ginrail.sweeps.causes import cause_of
-from ginrail.sweeps.consistency import TRIAL_CONFIG, UNSEEDED, Consistency
-from ginrail.sweeps.local import LOG, Job, LocalExecutor
+from ginrail.sweeps.consistency import UNSEEDED, Consistency
+from ginrail.sweeps.local import Executor, Job
+from ginrail.sweeps.messages import AGAIN, TRIAL_CONFIG, Request
+from ginrail.sweeps.pod import STOPPED
 from ginrail.sweeps.results import Result
-from ginrail.sweeps.slurm import SlurmExecutor
 from ginrail.sweeps.study import Study, Trial
 from ginrail.sweeps.watching import Watch
 
@@ -23,7 +23,7 @@ MAX_RESTARTS = 10
 @dataclass
 class _Running:
     trial: Trial
-    flags: Sequence[str]
+    request: Request
     watch: Watch
     job: Job
     # Whether it has begun again, since it had trained on other data.
@@ -37,40 +37,37 @@ class _Running:
 class Runner:
     study: Study
     consistency: Consistency
-    executor: LocalExecutor | SlurmExecutor
+    executor: Executor
     workers: int
-    train_flags: Sequence[str]
+    # For any trial, but for its folder.
+    request: Request
+    stop_requested: Callable[[], bool]
     # Gets all results whenever they change, and whether a trial has started or ended.
     publish: Callable[[list[Result], bool], None]
 
-    def run(self, stop_requested: Callable[[], bool]) -> None:
+    def run(self) -> None:
         """It also waits for the trials of other machines, and takes over those of one that dies."""
         self._running: dict[int, _Running] = {}
         try:
-            if self._run(stop_requested):
-                return
-        except UsageError:
+            self._run()
+        except Stop as stop:
             self._stop(list(self._running.values()))
-            raise
-        self._stop(list(self._running.values()))
-        raise Interrupted(
-            "Stopped by a signal, with the trials saved. Run the same command to resume."
-        )
+            raise Interrupted(STOPPED) if isinstance(stop, Interrupted) else stop from None
 
-    def _run(self, stop_requested: Callable[[], bool]) -> bool:
-        """Returns whether the study is finished."""
+    def _run(self) -> None:
         asked, results = -float("inf"), list[Result]()
-        while not stop_requested():
-            self.executor.keep_alive()
+        # In a bucket, each look at a trial's log is a request.
+        pause = ASK_SECONDS if is_remote(self.consistency.folder) else POLL_SECONDS
+        while not self.stop_requested():
             has_ended = any([self._attend(worker) for worker in list(self._running)])  # noqa: C419
             if has_ended or time.monotonic() - asked > ASK_SECONDS:
                 self._fill()
                 asked, before, results = time.monotonic(), results, self.study.results()
                 self.publish(self._live(results), before != results)
                 if all(result.state != "running" for result in results) and not self._has_more:
-                    return True
-            time.sleep(POLL_SECONDS)
-        return False
+                    return
+            self.executor.wait(pause)
+        raise Interrupted(STOPPED)
 
     def _fill(self) -> None:
         self._has_more = False
@@ -92,19 +89,20 @@ class Runner:
                 return False
             text = None
         config = self.consistency.prepared_config(trial, text)
-        flags = [f"--config={config}", f"--output_dir={folder}", *self.train_flags]
         trainer = load(config).trainer(output_dir=str(folder))
         last_step = trainer.steps if trainer.length_option == "steps" else None
         watch = Watch(folder, self.consistency.experiment.space, last_step)
-        job = self.executor.start(flags, folder, worker)
-        self._running[worker] = _Running(trial, flags, watch, job, is_second_try)
+        request = self.request._replace(folder=str(folder))
+        job = self.executor.start(request, worker)
+        self._running[worker] = _Running(trial, request, watch, job, is_second_try)
         return True
 
     def _attend(self, worker: int) -> bool:
         """Returns whether its trial has ended."""
         running = self._running[worker]
         watch, number = running.watch, running.trial.number
-        status = running.job.status()
+        end = running.job.end()
+        status = end.status if end else None
         evaluations = watch.new_evaluations()
         if (evaluations or status == 0) and not self.consistency.has_right_data(number):
             if not running.is_second_try:
@@ -118,20 +116,20 @@ class Runner:
             if watch.step < watch.last_step:
                 running.is_pruned = True
                 running.job.stop()  # It saves first, so that `eval` and `sample` work on it.
-        if status is None:
+        if end is None:
             return False
         self.consistency.require_same_code_in(number)
         if running.is_pruned and status != 0:
             return self._end(worker, "pruned")
-        if status in (Interrupted.exit_status, -signal.SIGTERM):
+        if status == AGAIN.status:
             running.restarts = 1 if watch.step > running.step_at_restart else running.restarts + 1
             running.step_at_restart = watch.step
             if running.restarts > MAX_RESTARTS:
                 cause = f"stopped {running.restarts} times without progress"
                 return self._end(worker, "failed", cause)
-            running.job = self.executor.start(running.flags, watch.folder, worker)
+            running.job = self.executor.start(running.request, worker)
             return False
-        if cause := cause_of(status, watch.folder / LOG) if status else watch.lack_of_result:
+        if cause := end.cause if status else watch.lack_of_result:
             return self._end(worker, "failed", cause)
         self.consistency.require_same_eval_set(number)
         return self._end(worker, "complete")
@@ -158,6 +156,5 @@ class Runner:
         for running in stopped:
             running.job.stop()
         for running in stopped:
-            while running.job.status() is None:
-                self.executor.keep_alive()
-                time.sleep(POLL_SECONDS)
+            while running.job.end() is None:
+                self.executor.wait(POLL_SECONDS)

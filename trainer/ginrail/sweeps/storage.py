@@ -1,7 +1,6 @@
 """Where the study lives, and the locks by which sweeps on several machines share it."""
 
 import contextlib
-import functools
 import importlib.util
 import sqlite3
 import zlib
@@ -11,26 +10,32 @@ from urllib.parse import quote
 
 import optuna
 import sqlalchemy
+from etils import epath
 
 from ginrail.base.errors import RunFailure, UsageError, first_line
+from ginrail.base.paths import is_remote, write_whole
 
 _WHOLE_STUDY = -1
+_ERRORS = sqlite3.Error, sqlalchemy.exc.SQLAlchemyError, optuna.exceptions.StorageInternalError
 
 
 class Storage:
     """SQLite in the sweep's folder, which one process holds; or PostgreSQL.
 
+    SQLite works in memory, and its file is replaced whole, as an object in a bucket must be.
     PostgreSQL drops a connection's advisory locks when it dies, so a killed sweep holds nothing.
     """
 
-    def __init__(self, folder: Path, url: str | None, study: str) -> None:
+    def __init__(self, folder: epath.Path, url: str | None, study: str) -> None:
         self.study_name, self._connection = study, None
         self._key = zlib.crc32(study.encode()) >> 1
         self._secrets: list[str] = []
+        self._file, self._saved_changes = folder / "study.db", 0
         if url is None:
-            # Not by a URL, in which a folder's ? or % would have a meaning.
-            connect = functools.partial(sqlite3.connect, folder / "study.db")
-            self.optuna = optuna.storages.RDBStorage("sqlite:///study.db", {"creator": connect})
+            with self.guarded(UsageError):
+                self._sqlite = _in_memory(self._file)
+                pooling = {"creator": lambda: self._sqlite, "poolclass": sqlalchemy.StaticPool}
+                self.optuna = optuna.storages.RDBStorage("sqlite:///study.db", pooling)
             return
         address = _postgres(url)
         given = [address.password, address.query.get("password")]
@@ -49,11 +54,15 @@ class Storage:
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
+        """After it, all changes so far are durable."""
         self._call("pg_advisory_lock", self._key, _WHOLE_STUDY)
         try:
             yield
         finally:
             self._call("pg_advisory_unlock", self._key, _WHOLE_STUDY)
+        if self._connection is None and self._sqlite.total_changes != self._saved_changes:
+            write_whole(self._file, self._sqlite.serialize())
+            self._saved_changes = self._sqlite.total_changes
 
     def claim(self, trial: int) -> bool:
         """Whether no other live sweep runs this trial. If so, it is ours from now on."""
@@ -67,7 +76,7 @@ class Storage:
         """Tells a database's error briefly, and without the password."""
         try:
             yield
-        except (sqlalchemy.exc.SQLAlchemyError, optuna.exceptions.StorageInternalError) as error:
+        except _ERRORS as error:
             reason = str(getattr(error, "orig", None) or error.__cause__ or error)
             for secret in self._secrets:
                 reason = reason.replace(secret, "***")
@@ -81,6 +90,17 @@ class Storage:
             return True
         query = sqlalchemy.text(f"SELECT {function}(CAST(:key AS int), CAST(:number AS int))")
         return self._connection.scalar(query, {"key": key, "number": number}) is not False
+
+
+def _in_memory(file: epath.Path) -> sqlite3.Connection:
+    if not is_remote(file) and file.with_name(f"{file.name}-journal").exists():
+        # Earlier releases wrote in place. A first read undoes what a kill has cut short.
+        with contextlib.closing(sqlite3.connect(Path(file))) as old:
+            old.execute("SELECT * FROM sqlite_master")
+    memory = sqlite3.connect(":memory:")
+    if file.exists() and (content := file.read_bytes()):
+        memory.deserialize(content)
+    return memory
 
 
 def _postgres(url: str) -> sqlalchemy.URL:

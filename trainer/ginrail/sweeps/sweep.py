@@ -1,22 +1,21 @@
 """A whole sweep, from its checks to its best config."""
 
 import contextlib
-from pathlib import Path
 
 import optuna
 
 from ginrail.base.errors import RunFailure, UsageError
-from ginrail.base.paths import as_path, is_remote, write_whole
-from ginrail.base.signals import stop_requests
+from ginrail.base.paths import as_path, write_whole
+from ginrail.base.signals import abandonable, stop_requests
 from ginrail.parallel.messages import say
 from ginrail.sweeps import folder, results
 from ginrail.sweeps.consistency import Consistency
 from ginrail.sweeps.display import Display
 from ginrail.sweeps.experiment import Experiment
-from ginrail.sweeps.local import LocalExecutor
+from ginrail.sweeps.local import Executor
+from ginrail.sweeps.messages import Request
 from ginrail.sweeps.results import Rank, Result, Summary
 from ginrail.sweeps.runner import Runner
-from ginrail.sweeps.slurm import SlurmExecutor
 from ginrail.sweeps.storage import Storage
 from ginrail.sweeps.study import Study
 from ginrail.sweeps.survey import surveyed
@@ -25,29 +24,30 @@ from ginrail.sweeps.survey import surveyed
 def sweep(
     experiment: Experiment,
     output_dir: str,
+    executor: Executor,
     *,
     workers: int,
     trials: int | None,
     storage_url: str | None,
     study_name: str,
-    is_slurm: bool,
+    is_shared: bool,
     accept_changes: bool,
-    train_flags: list[str],
+    profile: tuple[int, int] | None,
     command: list[str],
 ) -> tuple[list[Result], list[Rank]]:
-    """`command` is this one's command line, without any secret."""
+    """`command` is this one's command line, without any secret. If it `is_shared`, other sweeps
+    may be using the folder too."""
     space, limit = experiment.space, trials or experiment.space.trials
     if space.sampler != "grid" and limit is None:
         raise UsageError(f"The {space.sampler} sampler never stops by itself. Give --trials=N.")
-    if is_remote(output_dir):
-        raise UsageError("A sweep's --output_dir must be on a disk, which may be a shared one.")
     path = as_path(output_dir)
-    executor = SlurmExecutor(Path(path), space.slurm) if is_slurm else LocalExecutor(workers)
-    experiment = surveyed(experiment, accept_changes)
-    space, definition = experiment.space, experiment.definition()
+    with abandonable():
+        experiment = surveyed(experiment, accept_changes)
+        space, definition = experiment.space, experiment.definition()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
 
     def publish(found: list[Result], has_changed: bool) -> None:
+        lock.check()
         display.show(found)
         if has_changed:
             with storage.exclusive():
@@ -55,9 +55,9 @@ def sweep(
                 results.write_results(path, summary)
 
     with contextlib.ExitStack() as stack:
-        # With PostgreSQL, sweeps on several machines may share the folder; but not Slurm's lease.
-        stack.enter_context(folder.claimed(path, storage_url is None or is_slurm))
-        storage = Storage(Path(path), storage_url, study_name if storage_url else "sweep")
+        stop = stack.enter_context(stop_requests())
+        lock = stack.enter_context(folder.claimed(path, not is_shared))
+        storage = Storage(path, storage_url, study_name if storage_url else "sweep")
         stack.enter_context(storage.guarded())
         display = stack.enter_context(contextlib.closing(Display(space.metric)))
         study = Study(storage, space, limit)
@@ -65,10 +65,10 @@ def sweep(
             folder.require_trials_of(study, path)
         for line in study.agree_on(definition, accept_changes, command):
             say(f"Continuing with a change. {line}")
-        consistency = Consistency(experiment, definition, study, Path(path), accept_changes)
+        consistency = Consistency(experiment, definition, study, path, accept_changes)
         consistency.require_same_code()
-        with stop_requests() as stop:
-            Runner(study, consistency, executor, workers, train_flags, publish).run(stop.is_set)
+        request = Request("", accept_changes, profile)
+        Runner(study, consistency, executor, workers, request, stop.is_set, publish).run()
         found = study.results()
         if not (ranks := results.ranking(found, space.direction, len(space.seeds))):
             causes = (f"\nTrial {x.trial}: {x.cause}" for x in found if x.state == "failed")

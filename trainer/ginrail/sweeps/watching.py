@@ -3,9 +3,10 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+from ginrail.base.paths import as_path
+from ginrail.runs.checkpoints.listing import steps_in
 from ginrail.runs.folder import LOG, RunFolder
 from ginrail.runs.metrics_log import row_of
 from ginrail.runs.status import RunStatus
@@ -13,8 +14,8 @@ from ginrail.sweeps.space import Space
 
 
 class Watch:
-    def __init__(self, folder: Path, space: Space, last_step: int | None) -> None:
-        self.folder, self._space, self._last_step = folder, space, last_step
+    def __init__(self, folder: Any, space: Space, last_step: int | None) -> None:
+        self.folder, self._space, self._last_step = as_path(folder), space, last_step
         self._metric = space.metric
         self._last_evaluation: dict[str, Any] = {}
         # The last line that was read, and where it ends.
@@ -50,8 +51,7 @@ class Watch:
     @property
     def steps_taken(self) -> int:
         """A stopped trial saves at a step that it may not have logged."""
-        names = [path.name for path in self.folder.glob("checkpoints/*")]
-        return max([self.step, *(int(name) for name in names if name.isdecimal())])
+        return max([self.step, *steps_in(RunFolder(self.folder).checkpoints)])
 
     def new_evaluations(self) -> list[tuple[int, float]]:
         new = []
@@ -72,7 +72,7 @@ class Watch:
             file.seek(self._offset - len(self._line))
             if file.read(len(self._line)) != self._line:  # A resumed run has cut the log.
                 self._line, self._offset = b"", file.seek(0)
-            while (line := file.readline()).endswith(b"\n"):
-                self._line, self._offset = line, self._offset + len(line)
+            for line in file.read().split(b"\n")[:-1]:
+                self._line, self._offset = line + b"\n", self._offset + len(line) + 1
                 if row := row_of(line):
                     yield row

@@ -75,7 +75,7 @@ def work_on(tasks: Sequence[Task], size: int, lease: Lease) -> list[Any] | Excep
 
 
 def _results_of(job: SlurmJob) -> list[Any]:
-    if isinstance(result := job.result(), Exception):
+    if isinstance(result := next(iter(job.results()), None), Exception):
         raise result
     if result is None and job.end() in FAILED:
         raise RunFailure(
