@@ -2,6 +2,7 @@
 # Queues for a Spot Cloud TPU slice, trains on it, and queues again whenever it is preempted.
 #   TPU=my-run ZONE=us-west4-a TYPE=v5litepod-16 scripts/launch/tpu_vm.sh \
 #     --config=reformer_enwik8.gin --data=gs://bucket/enwik8 --output_dir=gs://bucket/run
+# With `sweep` as its first argument, it runs `ginrail sweep`, with each trial on the whole slice.
 # It installs this checkout's last commit, so commit your configs first.
 # The workers get GINRAIL_EXTRAS, your Hugging Face and W&B variables, XLA_FLAGS and
 # LIBTPU_INIT_ARGS, and any others that you list, as in PASS_ON='MY_KEY JAX_COMPILATION_CACHE_DIR'.
@@ -23,6 +24,8 @@ if [[ "$*" != *--output_dir[=\ ]gs://* ]]; then
   echo "A slice's disks go with it. Pass --output_dir=gs://BUCKET/RUN." >&2
   exit 2
 fi
+program=train
+if [[ $1 == sweep ]]; then program=ginrail; fi
 
 tpu() { gcloud compute tpus tpu-vm "$@" --zone="$ZONE" --quiet; }
 queue() { gcloud compute tpus queued-resources "$@" --zone="$ZONE" --quiet; }
@@ -96,7 +99,7 @@ clear_workers() {
 # gcloud doesn't pass on the workers' exit status, so each leaves it in a file.
 run() {
   on_all ". ./ginrail.env && cd ginrail && exec 9>lock && flock 9 && {
-    scripts/run train ${*@Q} & echo \$! >pid; wait \$!; echo \$? >status; }" >&2 || true
+    scripts/run $program ${*@Q} & echo \$! >pid; wait \$!; echo \$? >status; }" >&2 || true
 }
 
 failures=0

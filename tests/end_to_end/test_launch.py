@@ -1,3 +1,4 @@
+import importlib
 import json
 import os
 import subprocess
@@ -5,8 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from drills.processes import PACED, losses, saved_steps, train, trainer
+from ginrail.cli import arguments
 from support.commands import MICRO
 from support.sandbox import with_no_route_out
 from support.servers import ask, start_slurm, until
@@ -31,7 +34,7 @@ case "$3 $4 $*" in
   *error.code*) cut -d : -f 2 request ;;
   *"tar -xf"*) ;;
   "tpu-vm scp"*) cp "$5" "${6#*:}" ;;
-  *"run train"*)
+  *"run train"* | *"run ginrail"*)
     case $(next runs) in
       preempted) rm state; echo SUSPENDED >request ;;
       dropped)
@@ -118,7 +121,7 @@ def test_a_slurm_task_gets_its_node_s_cores_and_the_user_s_keys(tmp_path_factory
         assert log.read_text() == f"{cores} key\n"
 
 
-def launch(home, plan, runs, kind="v5litepod-16", **variables):
+def launch(home, plan, runs, kind="v5litepod-16", first=(), **variables):
     (home / "ginrail/scripts").mkdir(parents=True)
     for name, script in {
         "gcloud": GCLOUD,
@@ -131,7 +134,7 @@ def launch(home, plan, runs, kind="v5litepod-16", **variables):
         (home / name).write_text("".join(f"{line}\n" for line in lines))
     environment = {"PATH": f"{home}:/usr/bin:/bin", "TPU": "t", "ZONE": "z", "PAUSE": "0"}
     environment |= {"TYPE": kind, "HOME": str(home), **variables}
-    command = ["bash", "-x", LAUNCH / "tpu_vm.sh", "--output_dir=gs://b/r", "--data=a b"]
+    command = ["bash", "-x", LAUNCH / "tpu_vm.sh", *first, "--output_dir=gs://b/r", "--data=a b"]
     with (home / "log").open("w") as log:
         ended = subprocess.run(command, env=environment, cwd=home, timeout=100, stderr=log)
     return ended.returncode, (home / "calls").read_text()
@@ -144,6 +147,29 @@ def test_the_tpu_script_waits_for_capacity_and_queues_again_after_a_preemption(t
     assert status == 0 and "--runtime-version=v2-alpha-tpuv5-lite --spot" in calls
     arguments = (tmp_path / "ginrail/arguments").read_text().splitlines()
     assert arguments == ["train", "--output_dir=gs://b/r", "--data=a b"]
+
+
+def test_the_tpu_script_launches_a_sweep(tmp_path):
+    assert launch(tmp_path, ["ACTIVE"] * 2, ["preempted", "finished"], first=["sweep"])[0] == 0
+    arguments = (tmp_path / "ginrail/arguments").read_text().splitlines()
+    assert arguments == ["ginrail", "sweep", "--output_dir=gs://b/r", "--data=a b"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["train", "sweep"])
+def test_the_jobset_fits_its_schema_and_its_command_takes_its_flags(name):
+    from kubeflow_trainer_api.models import JobsetV1alpha2JobSet
+
+    text = (LAUNCH / "jobset.yaml").read_text()
+    if name == "sweep":
+        text = text.replace("- train", "").replace("# - ", "- ")
+    manifest = yaml.safe_load(text)
+    # The models are generated from JobSet's OpenAPI schema. They drop a field that it lacks.
+    assert JobsetV1alpha2JobSet.from_dict(manifest).to_dict() == manifest
+    pod = manifest["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"]
+    first, *flags = pod["containers"][0]["args"]
+    command = importlib.import_module(f"ginrail.cli.{name}")
+    assert first == name and arguments.parse(command.FLAGS, flags, command.USAGE)[0].output_dir
 
 
 def test_the_tpu_script_passes_on_keys_and_extras_and_shows_no_secret(tmp_path):

@@ -11,6 +11,7 @@ from ginrail.base.errors import UsageError
 from ginrail.base.paths import is_remote, names_in, unused_path, write_whole
 from ginrail.base.signals import abandonable
 from ginrail.config.loading import load
+from ginrail.config.reading import read_files
 from ginrail.data.loading.sources import Splits
 from ginrail.parallel.messages import warn
 from ginrail.runs.folder import RunFolder
@@ -39,6 +40,7 @@ class Consistency:
     accept_changes: bool
 
     def __post_init__(self) -> None:
+        self._checked_statements = ""
         # The digests of the user's files, as this process imported them.
         self._code = computation.code_in_use(self.experiment.built()[0].modules)
         if self._fingerprint() != self.definition.fingerprints[FINGERPRINT]:
@@ -46,8 +48,11 @@ class Consistency:
 
     def require_same_config(self) -> None:
         """Each trial's config is made from the files as they are when it starts."""
+        if (statements := repr(read_files(self.experiment.configs))) == self._checked_statements:
+            return
         if changes := changes_between(self.definition.bindings, self.experiment.shared_bindings()):
             _refuse(f"The config has changed since the sweep began:\n{_listed(changes)}")
+        self._checked_statements = statements
 
     def require_same_code(self) -> None:
         """When a sweep starts again: its trials so far must compute today what they did."""

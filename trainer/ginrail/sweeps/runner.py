@@ -14,6 +14,7 @@ from ginrail.sweeps.pod import STOPPED
 from ginrail.sweeps.results import Result
 from ginrail.sweeps.study import Study, Trial
 from ginrail.sweeps.watching import Watch
+from ginrail.training import Trainer
 
 POLL_SECONDS, ASK_SECONDS = 0.1, 2
 # In a row and with no step gained, as when a time limit is too short to reach a checkpoint.
@@ -79,17 +80,19 @@ class Runner:
 
     def _start(self, trial: Trial, worker: int, is_second_try: bool = False) -> bool:
         folder = self.consistency.folder_of(trial.number)
+        is_new = not (folder / TRIAL_CONFIG).exists()
         self.consistency.require_same_config()
         try:
             text = self.consistency.experiment.config_text(trial.setting, trial.seed)
         except UsageError as error:
             # After an accepted change, a trial goes on with the config that it began with.
-            if not (folder / TRIAL_CONFIG).exists():
+            if is_new:
                 self.study.end(trial.number, "failed", 0, None, str(error).partition("\n")[0])
                 return False
             text = None
         config = self.consistency.prepared_config(trial, text)
-        trainer = load(config).trainer(output_dir=str(folder))
+        # A new one's config is still in gin.
+        trainer = (Trainer if is_new else load(config).trainer)(output_dir=str(folder))
         last_step = trainer.steps if trainer.length_option == "steps" else None
         watch = Watch(folder, self.consistency.experiment.space, last_step)
         request = self.request._replace(folder=str(folder))

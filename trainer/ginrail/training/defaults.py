@@ -32,7 +32,8 @@ def text_of(value: Any, of_object: Callable[[Any], str] = reference_to) -> str:
     return of_object(value)
 
 
-def parameters_of(configurable: Any) -> dict[str, inspect.Parameter]:
+@functools.lru_cache(1024)  # Loading a config asks a hundred times.
+def parameters_of(configurable: Any) -> Mapping[str, inspect.Parameter]:
     is_class = inspect.isclass(configurable)
     function = configurable.__init__ if is_class else configurable
     try:

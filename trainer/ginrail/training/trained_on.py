@@ -1,5 +1,6 @@
 """What a run has trained on, by content, so that none of it is scored as held out."""
 
+import functools
 import io
 import zipfile
 from collections.abc import Iterator
@@ -163,10 +164,16 @@ def _passages_in(source: Source | None) -> np.ndarray:
     starts = {*range(0, len(tokens), _BLOCK)[:_BLOCKS], *range(0, len(tokens), stride)}
     found = [_no_keys()]
     for start in starts:
-        hashes = np.asarray(tokens[start : start + _BLOCK]).astype(np.uint64)
-        for power in range(_PASSAGE.bit_length() - 1):
-            # Each now covers twice as many tokens.
-            first, second = hashes[: -(2**power)], hashes[2**power :]
-            hashes = (first ^ (first >> 31)) * _ODD + second
-        found.append(hashes[hashes * _ODD >> 60 == 0])
+        block = np.asarray(tokens[start : start + _BLOCK])
+        found.append(_passages_of(block.tobytes(), block.dtype))
     return distinct(*found)
+
+
+@functools.lru_cache(3 * _BLOCKS)  # A run asks twice, and so does each trial of a sweep.
+def _passages_of(block: bytes, dtype: np.dtype) -> np.ndarray:
+    hashes = np.frombuffer(block, dtype).astype(np.uint64)
+    for power in range(_PASSAGE.bit_length() - 1):
+        # Each now covers twice as many tokens.
+        first, second = hashes[: -(2**power)], hashes[2**power :]
+        hashes = (first ^ (first >> 31)) * _ODD + second
+    return hashes[hashes * _ODD >> 60 == 0]
