@@ -142,7 +142,11 @@ def test_a_worker_takes_trial_after_trial_and_none_meets_what_another_left(home)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("folder", ["out", "gs://bucket/out"], ids=["disk", "bucket"])
+@pytest.mark.parametrize(
+    "folder",
+    [pytest.param("out", marks=pytest.mark.release), "gs://bucket/out"],
+    ids=["disk", "bucket"],
+)
 @with_no_route_out
 def test_a_pod_that_is_killed_in_mid_trial_gives_the_values_of_one_host(home, folder):
     text, bucket = f"{RATE}: [1e-3, 3e-3, 1e-2]", Bucket()
@@ -341,6 +345,7 @@ def test_slurm_runs_the_trials_again_after_a_preemption_and_a_killed_sweep(home,
 
 
 @pytest.mark.slow
+@pytest.mark.release
 @with_no_route_out
 def test_the_tasks_of_a_slurm_trial_join(home, monkeypatch):
     start_slurm(home, monkeypatch)

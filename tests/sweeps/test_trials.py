@@ -41,9 +41,11 @@ def trials(tmp_path, monkeypatch):
             (folder / "run.json").write_text(json.dumps(description))
             rows = (json.dumps({"split": "eval", **row}) + "\n" for row in stand_in.rows(number))
             (folder / "metrics.jsonl").write_text("".join(rows))
-        return SimpleNamespace(end=lambda: End(0), stop=lambda: None)
+        end = stand_in.ends.pop() if stand_in.ends else End(0)
+        return SimpleNamespace(end=lambda: end, stop=lambda: None)
 
     stand_in = SimpleNamespace(before=lambda n: None, rows=lambda n: [{"step": 20, "loss": 1 + n}])
+    stand_in.ends = []
     monkeypatch.setattr(LocalExecutor, "start", start)
     monkeypatch.setattr(LocalExecutor, "__enter__", lambda executor: executor)
     monkeypatch.setattr(runner, "POLL_SECONDS", 0)
@@ -80,6 +82,13 @@ def test_data_that_changes_in_mid_sweep_stops_it_until_it_is_restored(trials):
     Path("a.txt").write_text(original)
     assert [rank["mean"] for rank in sweep()["ranking"]] == [0.5, 1]
     assert Path("out/trials/001-other-data/run.json").exists()
+
+
+def test_an_outage_fails_no_trial(trials):
+    trials.ends = [End.of_error(1, error) for error in (ValueError("Bad."), TimeoutError())]
+    trials.ends.insert(1, End(0))  # Taken from the last: trial 0 times out, and then completes.
+    result = sweep()
+    assert (result["failed"], order(result)) == (1, [0])
 
 
 def test_a_signal_ends_the_sweep_s_own_reload_of_data(trials, monkeypatch):

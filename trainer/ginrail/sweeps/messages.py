@@ -11,6 +11,7 @@ from ginrail.base.errors import (
     first_line,
     is_lost_connection,
     is_out_of_memory,
+    is_outage,
 )
 
 OUT_OF_MEMORY = "out of memory"
@@ -31,6 +32,8 @@ class End(NamedTuple):
     ends_pod: bool = False
     # Whether it only follows from the end of another host.
     is_echo: bool = False
+    # Whether a disk or a server failed, which may pass.
+    is_outage: bool = False
 
     @property
     def is_crash(self) -> bool:
@@ -45,7 +48,9 @@ class End(NamedTuple):
             cause = f"diverged: {cause.partition(': ')[2]}"
         elif not isinstance(error, Stop):
             cause = f"{type(error).__name__}: {first_line(error)}"
-        return cls(status, cause[:300], is_echo=is_lost_connection(error))
+        return cls(
+            status, cause[:300], is_echo=is_lost_connection(error), is_outage=is_outage(error)
+        )
 
     @classmethod
     def of_death(cls, status: int, log: bytes) -> "End":

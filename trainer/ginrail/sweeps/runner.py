@@ -124,12 +124,12 @@ class Runner:
         self.consistency.require_same_code_in(number)
         if running.is_pruned and status != 0:
             return self._end(worker, "pruned")
-        if status == AGAIN.status:
+        if status == AGAIN.status or end.is_outage:
             running.restarts = 1 if watch.step > running.step_at_restart else running.restarts + 1
             running.step_at_restart = watch.step
             if running.restarts > MAX_RESTARTS:
                 cause = f"stopped {running.restarts} times without progress"
-                return self._end(worker, "failed", cause)
+                return self._end(worker, "failed", end.cause if end.is_outage else cause)
             running.job = self.executor.start(running.request, worker)
             return False
         if cause := end.cause if status else watch.lack_of_result:
