@@ -36,8 +36,7 @@ def cpu_seconds(root: psutil.Process) -> float:
     return total
 
 
-def measured(checkout: Path) -> tuple[dict[str, float], list[float]]:
-    """Its figures, and its trials' values."""
+def measured(checkout: Path) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as home, tempfile.TemporaryFile("w+") as out:
         Path(home, "rates.yaml").write_text(json.dumps(SPACE))
         environment = os.environ | OFFLINE | HUGE_PAGES | {"GINRAIL_CACHE": f"{home}/cache"}
@@ -61,12 +60,11 @@ def measured(checkout: Path) -> tuple[dict[str, float], list[float]]:
             sys.exit("".join(said))
         seconds = time.perf_counter() - start
         logs = [x.read_text() for x in sorted(Path(home).glob("out/trials/*/metrics.jsonl"))]
-        trials = json.loads(Path(home, "out/sweep.json").read_text())["trials"]
     rows = [json.loads(line) for log in logs[EARLY:LATE] for line in log.splitlines()]
     steps = STEPS / statistics.median(x["steps_per_second"] for x in rows if x["split"] == "train")
     each = (used[LATE - 1][1] - used[EARLY - 1][1]) / (LATE - EARLY)
     figures = {"seconds": seconds, "first trial ends": used[0][0], "CPU a trial": each}
-    return figures | {"its steps": steps, "beyond them": each - steps}, [x["value"] for x in trials]
+    return figures | {"its steps": steps, "beyond them": each - steps}
 
 
 def main() -> None:
@@ -76,11 +74,10 @@ def main() -> None:
     found = []
     for checkout in [Path(__file__).parents[2], *([other] if other else [])]:
         found.append(measured(checkout.resolve()))
-        print(checkout, *(f"{name} {x:.2f}" for name, x in found[-1][0].items()), sep="  ")
+        print(checkout, *(f"{name} {x:.2f}" for name, x in found[-1].items()), sep="  ")
     if other:
-        (ours, values), (theirs, their_values) = found
+        ours, theirs = found
         print(f"{theirs['seconds'] / ours['seconds']:.2f}x its speed")
-        print(f"best loss {min(values):.4f}, and its {min(their_values):.4f}")
 
 
 if __name__ == "__main__":

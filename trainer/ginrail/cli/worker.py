@@ -45,8 +45,7 @@ def _listen(sweep: Connection, inbox: Inbox, stop: threading.Event) -> None:
 
 def _serve(sweep: Connection, inbox: Inbox) -> End:
     gc.disable()
-    # These two set variables as they are imported, which mustn't count as a trial's doing.
-    import orbax.checkpoint  # noqa: F401
+    # It sets a variable as it is imported, which mustn't count as a trial's doing.
     import tensorboardX  # noqa: F401
 
     from ginrail.cli.runs import join_hosts
