@@ -8,10 +8,10 @@ import pytest
 from ginrail import Diverged, UsageError
 from ginrail.base.paths import as_path
 from ginrail.base.shipped import SHIPPED
-from ginrail.sweeps.causes import cause_of, tell_cause
 from ginrail.sweeps.definition import Definition
 from ginrail.sweeps.experiment import Experiment
 from ginrail.sweeps.local import shares_for
+from ginrail.sweeps.messages import End
 from ginrail.sweeps.reading import read_space
 from ginrail.sweeps.results import Summary, ranking, write_results
 from ginrail.sweeps.storage import Storage
@@ -139,10 +139,8 @@ def test_a_changed_space_is_shown_and_can_be_accepted(tmp_path):
         (ValueError("negative count"), "ValueError: negative count"),
     ],
 )
-def test_a_trial_tells_its_cause_by_the_error_s_type(tmp_path, capsys, error, cause):
-    tell_cause(error)
-    (tmp_path / "log").write_text(f"Error: earlier\n{capsys.readouterr().err}later\n")
-    assert cause_of(1, tmp_path / "log") == cause
+def test_a_trial_tells_its_cause_by_the_error_s_type(error, cause):
+    assert End.of_error(1, error).cause == cause
 
 
 def test_workers_get_devices_of_their_own(monkeypatch):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import json
 import os
 import shlex
@@ -74,6 +75,7 @@ def run(flags: Any) -> None:
 
 
 def _sweep(flags: Any, name: str, folder: str, executor: Executor | None) -> None:
+    gc.disable()  # As `train` does, since what is imported lives to the end.
     import jax
 
     jax.config.update("jax_platforms", "cpu")  # The accelerators are for the trials.
@@ -85,6 +87,9 @@ def _sweep(flags: Any, name: str, folder: str, executor: Executor | None) -> Non
     from ginrail.sweeps.reading import read_space
     from ginrail.sweeps.slurm import SlurmExecutor
     from ginrail.sweeps.sweep import sweep
+
+    gc.freeze()
+    gc.enable()
 
     space, profile = read_space(flags.sweep), profiled_steps(flags.profile)
     if flags.executor == "local" and (warning := idle_accelerator(os.environ)):

@@ -104,6 +104,8 @@ def _trial(request: Request, baseline: "Baseline") -> End:
     from ginrail.parallel import hosts
     from ginrail.training.sharing import users_steps
 
+    loaded = ""
+
     def train() -> End:
         nonlocal loaded
         with abandonable():
@@ -115,7 +117,6 @@ def _trial(request: Request, baseline: "Baseline") -> End:
             print_metrics(trainer.train(request.accept_changes, request.profile), json=True)
         return End(0)
 
-    loaded = ""
     with users_steps() as keep:
         end = _end_of(train)
     if end.is_last:

@@ -91,7 +91,9 @@ def exchange(value: Any) -> list[Any]:
     text = json.dumps(value).encode()
     size = 2 ** int(_gather(len(text)).max()).bit_length()  # Each new size is compiled.
     texts = (
-        [text] if is_alone() else multihost_utils.process_allgather(np.uint8([*text.ljust(size)]))
+        [text]
+        if is_alone()
+        else multihost_utils.process_allgather(np.frombuffer(text.ljust(size), np.uint8))
     )
     return [json.loads(bytes(own)) for own in texts]
 

@@ -38,7 +38,7 @@ class Result:
     setting: dict[str, str]
     steps: int
     cause: str
-    # `write_results` takes these from the folder of a trial that has ended.
+    # Once it has ended.
     parameters: int | None = None
     tokens: int | None = None
     flops: int | None = None
@@ -107,21 +107,26 @@ def write_results(folder: epath.Path, summary: Summary) -> None:
     write_whole(folder / SUMMARY, json.dumps(stored, indent=1).encode() + b"\n")
 
 
+def scale_in(folder: epath.Path, steps: int) -> Scale:
+    """Of a trial that has ended."""
+    if not steps or not (folder / LOG).exists():
+        return Scale()
+    rows = list(map(numbers_in, rows_in((folder / LOG).read_bytes())))
+    return Scale.of(RunFolder(folder).latest_record(), rows, steps)
+
+
 def _with_scales(results: Sequence[Result], folder: epath.Path) -> list[Result]:
-    """A trial's files are read once, since the last summary has the earlier ones' figures."""
+    """An earlier release's study has none. Its trials' files are read once, for the summary."""
     noted = {}
     with contextlib.suppress(FileNotFoundError, UsageError):
-        for x in read_results(folder).trials:
-            noted[x.trial, x.steps] = Scale(x.parameters, x.tokens, x.flops)
+        noted = {(x.trial, x.steps): x for x in read_results(folder).trials}
 
     def scale_of(result: Result) -> Scale:
-        if any(scale := noted.get((result.trial, result.steps), Scale())):
-            return scale
-        run = RunFolder(folder / result.folder)
-        if result.state == "running" or not result.steps or not (run.path / LOG).exists():
-            return Scale()
-        rows = list(map(numbers_in, rows_in((run.path / LOG).read_bytes())))
-        return Scale.of(run.latest_record(), rows, result.steps)
+        for x in (result, noted.get((result.trial, result.steps), result)):
+            if any(scale := Scale(x.parameters, x.tokens, x.flops)):
+                return scale
+        is_running = result.state == "running"
+        return Scale() if is_running else scale_in(folder / result.folder, result.steps)
 
     return [dataclasses.replace(x, **scale_of(x)._asdict()) for x in results]
 

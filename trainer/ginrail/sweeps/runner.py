@@ -11,7 +11,7 @@ from ginrail.sweeps.consistency import UNSEEDED, Consistency
 from ginrail.sweeps.local import Executor, Job
 from ginrail.sweeps.messages import AGAIN, TRIAL_CONFIG, Request
 from ginrail.sweeps.pod import STOPPED
-from ginrail.sweeps.results import Result
+from ginrail.sweeps.results import Result, scale_in
 from ginrail.sweeps.study import Study, Trial
 from ginrail.sweeps.watching import Watch
 from ginrail.training import Trainer
@@ -92,7 +92,8 @@ class Runner:
             text = None
         config = self.consistency.prepared_config(trial, text)
         # A new one's config is still in gin.
-        trainer = (Trainer if is_new else load(config).trainer)(output_dir=str(folder))
+        build: Callable[..., Trainer] = Trainer if is_new else load(config).trainer
+        trainer = build(output_dir=str(folder))
         last_step = trainer.steps if trainer.length_option == "steps" else None
         watch = Watch(folder, self.consistency.experiment.space, last_step)
         request = self.request._replace(folder=str(folder))
@@ -147,7 +148,8 @@ class Runner:
         running = self._running.pop(worker)
         watch = running.watch
         value = watch.result if state == "complete" else watch.value
-        self.study.end(running.trial.number, state, watch.steps_taken, value, cause)
+        scale = scale_in(watch.folder, steps := watch.steps_taken)
+        self.study.end(running.trial.number, state, steps, value, cause, **scale._asdict())
         return True
 
     def _live(self, results: list[Result]) -> list[Result]:

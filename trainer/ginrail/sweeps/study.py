@@ -46,6 +46,7 @@ class Study:
                 pruner=stopping.pruner() if stopping else optuna.pruners.NopPruner(),
                 load_if_exists=True,
             )
+        self._study_id = storage.optuna.get_study_id_from_name(storage.study_name)
 
     def agree_on(self, definition: Definition, accept: bool, command: Sequence[str]) -> list[str]:
         """Returns what has changed since the sweep began, or refuses that."""
@@ -90,13 +91,18 @@ class Study:
 
     def should_stop(self, number: int, step: int, value: float) -> bool:
         """Notes an evaluation. One that a resumed trial repeats counts once."""
+        trial = self._live(number)
         if step not in self._frozen(number).intermediate_values:
-            self._live(number).report(value, step)
-        return self._live(number).should_prune()
+            trial.report(value, step)
+        return trial.should_prune()
 
-    def end(self, number: int, state: str, steps: int, value: float | None, cause: str) -> None:
-        self._live(number).set_user_attr("end", {"steps": steps, "cause": cause})
-        self._live(number).set_user_attr("is_by_best", self._space.is_by_best)
+    def end(
+        self, number: int, state: str, steps: int, value: float | None, cause: str, **scale: Any
+    ) -> None:
+        """The `scale` is for sweeps on other machines, which may not see the trial's folder."""
+        trial = self._live(number)
+        trial.set_user_attr("end", {"steps": steps, "cause": cause, **scale})
+        trial.set_user_attr("is_by_best", self._space.is_by_best)
         self._study.tell(number, value if state == "complete" else None, _STATES[state])
         self._storage.release(number)
 
@@ -174,6 +180,4 @@ class Study:
         return self._storage.optuna.get_trial(self._id(number))
 
     def _id(self, number: int) -> int:
-        storage = self._storage.optuna
-        study = storage.get_study_id_from_name(self._storage.study_name)
-        return storage.get_trial_id_from_study_id_trial_number(study, number)
+        return self._storage.optuna.get_trial_id_from_study_id_trial_number(self._study_id, number)

@@ -57,7 +57,8 @@ _unkept: list[list[_Compiled]] = []
 def users_steps() -> Iterator[Callable[[], None]]:
     """Gives a function that keeps the block's steps, for a caller that has found the user's code,
     and all that it may read, to be as it was."""
-    _unkept.append(made := [])
+    made: list[_Compiled] = []
+    _unkept.append(made)
     try:
         yield lambda: _recent.extend(made)
     finally:

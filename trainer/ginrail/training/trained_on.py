@@ -1,8 +1,8 @@
 """What a run has trained on, by content, so that none of it is scored as held out."""
 
-import functools
 import io
 import zipfile
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +24,8 @@ _PASSAGE, _BLOCK, _BLOCKS = 64, 2**16, 64
 # Licences and other boilerplate give unrelated texts some passages in common.
 _MOST_SHARED, _MOSTLY, _FEW = 0.1, 0.5, 4
 _ODD = np.uint64(0x9E3779B97F4A7C15)
+# A run asks for them twice, and so does each trial of a sweep.
+_recent_passages: deque[tuple[tuple[str, int], np.ndarray]] = deque(maxlen=8)
 
 
 def _no_keys() -> np.ndarray:
@@ -53,7 +55,7 @@ class TrainedOn:
         now = np.concatenate(examples)
         now.sort(kind="stable")  # Which only merges the parts.
         earlier = distinct(*(x[~is_among(x, now)] for x in (before.examples, before.earlier)))
-        passages = distinct(before.passages, *(_passages_in(x.train) for x in _leaves(splits)))
+        passages = distinct(before.passages, *map(_trained_passages, _leaves(splits)))
         return cls(identity_of(splits), now, passages, earlier)
 
     @classmethod
@@ -112,7 +114,7 @@ class TrainedOn:
 def require_apart(splits: Splits) -> None:
     """For running text, which can't be told apart example by example."""
     parts = list(_leaves(splits))
-    passages = [_passages_in(part.train) for part in parts]
+    passages = list(map(_trained_passages, parts))
     for part in parts:
         # Its own tail is what a lone text holds out, even if it repeats itself.
         rivals = [y for x, y in zip(parts, passages, strict=True) if x is not part or not x.whole]
@@ -155,6 +157,16 @@ def _share_of(source: Source | None, *passages: np.ndarray) -> float:
     return float(is_shared.mean()) if is_shared.sum() > _FEW else 0
 
 
+def _trained_passages(splits: Splits) -> np.ndarray:
+    if (tokens := _tokens_of(splits.train)) is None:
+        return _no_keys()
+    key = splits.fingerprint, len(tokens)
+    if key not in (recent := dict(_recent_passages)):
+        recent[key] = _passages_in(splits.train)
+        _recent_passages.append((key, recent[key]))
+    return recent[key]
+
+
 def _passages_in(source: Source | None) -> np.ndarray:
     """Hashes of passages that are chosen by their content, so that it doesn't matter where they
     stand. Of a long text it reads the start, and blocks that are spread over the rest."""
@@ -164,16 +176,10 @@ def _passages_in(source: Source | None) -> np.ndarray:
     starts = {*range(0, len(tokens), _BLOCK)[:_BLOCKS], *range(0, len(tokens), stride)}
     found = [_no_keys()]
     for start in starts:
-        block = np.asarray(tokens[start : start + _BLOCK])
-        found.append(_passages_of(block.tobytes(), block.dtype))
+        hashes = np.asarray(tokens[start : start + _BLOCK]).astype(np.uint64)
+        for power in range(_PASSAGE.bit_length() - 1):
+            # Each now covers twice as many tokens.
+            first, second = hashes[: -(2**power)], hashes[2**power :]
+            hashes = (first ^ (first >> 31)) * _ODD + second
+        found.append(hashes[hashes * _ODD >> 60 == 0])
     return distinct(*found)
-
-
-@functools.lru_cache(3 * _BLOCKS)  # A run asks twice, and so does each trial of a sweep.
-def _passages_of(block: bytes, dtype: np.dtype) -> np.ndarray:
-    hashes = np.frombuffer(block, dtype).astype(np.uint64)
-    for power in range(_PASSAGE.bit_length() - 1):
-        # Each now covers twice as many tokens.
-        first, second = hashes[: -(2**power)], hashes[2**power :]
-        hashes = (first ^ (first >> 31)) * _ODD + second
-    return hashes[hashes * _ODD >> 60 == 0]

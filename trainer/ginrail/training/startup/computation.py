@@ -44,7 +44,7 @@ def code_in_use(modules: Collection[str]) -> dict[str, str]:
     if not any(map(file_of, modules)):
         return {}
     # Unless it defines a part of the run, the main script is only what started it.
-    return code_digests({*sys.modules} - {"__main__"} | {*modules})
+    return code_digests({*sys.modules} - {"__main__", "__mp_main__"} | {*modules})
 
 
 def file_of(module: str) -> Path | None:
