@@ -100,10 +100,11 @@ class Study:
         self, number: int, state: str, steps: int, value: float | None, cause: str, **scale: Any
     ) -> None:
         """The `scale` is for sweeps on other machines, which may not see the trial's folder."""
-        trial = self._live(number)
-        trial.set_user_attr("end", {"steps": steps, "cause": cause, **scale})
-        trial.set_user_attr("is_by_best", self._space.is_by_best)
-        self._study.tell(number, value if state == "complete" else None, _STATES[state])
+        with self._storage.exclusive():
+            trial = self._live(number)
+            trial.set_user_attr("end", {"steps": steps, "cause": cause, **scale})
+            trial.set_user_attr("is_by_best", self._space.is_by_best)
+            self._study.tell(number, value if state == "complete" else None, _STATES[state])
         self._storage.release(number)
 
     def results(self) -> list[Result]:
