@@ -5,7 +5,7 @@ import functools
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 # A model's options for its default feed-forward, and FeedForward's names for them.
 FEED_FORWARD = {"d_ff": "hidden", "activation": "activation", "gated": "gated", "bias": "bias"}
+
+BlockNorms = Literal["before", "after", "both"]
 
 
 class LanguageModel(abc.ABC):
@@ -34,24 +36,31 @@ class LanguageModel(abc.ABC):
 
 @splittable
 @dataclass(frozen=True)
-class PreNorm:
-    """A norm, a layer and dropout: what a residual block adds to its input."""
+class Sublayer:
+    """A layer with its norms and dropout: what a residual block adds to its input."""
 
     layer: Layer
     norm: Layer
     dropout: float | None
+    norms: BlockNorms
 
     def __call__(self, x: jax.Array, *context: jax.Array | None) -> jax.Array:
         # Any other layer gets a scope of its own, since it may have a norm or dropout too.
         is_known = type(self.layer) in (SelfAttention, FeedForward)
         layer = self.layer if is_known else child("layer", self.layer)
-        y = layer(child("norm", self.norm)(x), *context)
+        y = layer(x if self.norms == "after" else child("norm", self.norm)(x), *context)
         if getattr(y, "shape", None) != x.shape:
             raise UsageError(f"A feed_forward must return its input's shape, {list(x.shape)}.")
+        y = y if self.norms == "before" else child("output_norm", self.norm)(y)
         return Dropout(self.dropout)(y)
 
 
-def sublayers(model: "DecoderLM | ReformerLM", **inits: Any) -> Iterator[tuple[PreNorm, PreNorm]]:
+def sublayers(
+    model: "DecoderLM | ReformerLM",
+    norms: BlockNorms = "before",
+    attention_scale: float | None = None,
+    **inits: Any,
+) -> Iterator[tuple[Sublayer, Sublayer]]:
     """Each block's attention and feed-forward."""
     options = ("attention", "rotary", "feed_forward")
     patterns, rotaries, given = (by_layer(model, option) for option in options)
@@ -59,6 +68,7 @@ def sublayers(model: "DecoderLM | ReformerLM", **inits: Any) -> Iterator[tuple[P
     for option in [] if None in given else FEED_FORWARD:
         if (value := getattr(model, option)) != getattr(type(model), option):
             _warn_of_idle(f"{type(model).__name__}.{option} = {value!r}")
+    sublayer = functools.partial(Sublayer, norm=model.norm, dropout=model.dropout, norms=norms)
     for pattern, rotary, feed_forward in zip(patterns, rotaries, given, strict=True):
         attention = SelfAttention(
             pattern,
@@ -67,13 +77,12 @@ def sublayers(model: "DecoderLM | ReformerLM", **inits: Any) -> Iterator[tuple[P
             rotary=rotary,
             n_kv_heads=model.n_kv_heads,
             qk_norm=model.norm if model.qk_norm else None,
+            qk_norm_over="all_heads" if model.qk_norm == "all_heads" else "head",
             bias=model.attention_bias,
+            scale=attention_scale,
             **inits,
         )
-        yield (
-            PreNorm(attention, model.norm, model.dropout),
-            PreNorm(default if feed_forward is None else feed_forward, model.norm, model.dropout),
-        )
+        yield sublayer(attention), sublayer(default if feed_forward is None else feed_forward)
 
 
 def by_layer(model: "DecoderLM | ReformerLM", option: str) -> list[Any]:

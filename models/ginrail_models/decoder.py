@@ -1,4 +1,4 @@
-"""The decoder-only Transformer, with the options of the GPT-2, Llama, Mistral and Qwen families."""
+"""The decoder-only Transformer, with the options of the published families."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,10 +10,11 @@ from ginrail.base.ranges import Count, Depth, MayChange, Positive, Rate
 from ginrail.core import Layer, child, scan_layers, splittable
 from ginrail.core.transforms.recomputation import Recompute
 from ginrail.layers import Dense, DotProductAttention, Dropout, Embedding, Normal, RMSNorm, Rotary
+from ginrail.layers.attention.kernels.mask import soft_capped
 from ginrail.layers.attention.self_attention import AttentionBias, Pattern
 from ginrail.layers.dense import Activation
 from ginrail.layers.positions import add_positions
-from ginrail_models.blocks import LanguageModel, depth_scaled, sublayers
+from ginrail_models.blocks import BlockNorms, LanguageModel, depth_scaled, sublayers
 from ginrail_models.mup import by_base_width
 
 _EXACT, _RMS_NORM = DotProductAttention(), RMSNorm()
@@ -36,8 +37,9 @@ class DecoderLM(LanguageModel):
         positions: a layer that adds positions to the embeddings, such as `LearntPositions`.
         rotary: whether queries and keys have rotary positions, a `Rotary` with their settings, or a
             list of these that the layers take in turn.
-        norm: `RMSNorm` or `LayerNorm`, before each attention, each feed-forward and the head.
-        qk_norm: whether that norm is also applied to each head's queries and keys.
+        norm: `RMSNorm` or `LayerNorm`, for each attention, each feed-forward and the head.
+        qk_norm: whether that norm is also applied to each head's queries and keys, or
+            `'all_heads'` to take them as one vector, as OLMo 2 does.
         activation, gated, bias: the feed-forward's, as in `FeedForward`.
         attention_bias: which of attention's projections have one: `'none'`, `'qkv'` or `'all'`.
         tied: whether the logits come from the embedding table, and not from a head of their own.
@@ -51,6 +53,11 @@ class DecoderLM(LanguageModel):
         base_width: turns on muP, so that the rates and `init_stddev` that suit this `d_model` suit
             any other. `d_ff` must grow in proportion; so must the number of heads if `d_head` is
             given, and otherwise that must stay. At this width it changes nothing.
+        block_norms: whether `norm` comes `'before'` each attention and feed-forward, `'after'` it
+            and before the residual sum, as in OLMo 2, or `'both'`, as in Gemma.
+        embedding_scale: multiplies the embeddings, but not a tied head. Gemma's is sqrt(d_model).
+        attention_scale: multiplies the products of queries and keys. By default 1 / sqrt(d_head).
+        logit_soft_cap: makes the logits `cap * tanh(logits / cap)`.
     """
 
     vocab_size: Count = 256
@@ -64,7 +71,7 @@ class DecoderLM(LanguageModel):
     positions: Layer | None = None
     rotary: bool | Rotary | Sequence[bool | Rotary] = True
     norm: Layer = _RMS_NORM
-    qk_norm: bool = False
+    qk_norm: bool | Literal["all_heads"] = False
     activation: Activation = "silu"
     gated: bool = True
     bias: bool = False
@@ -76,6 +83,10 @@ class DecoderLM(LanguageModel):
     residual_precision: Literal["float32", "bfloat16"] = "float32"
     feed_forward: Layer | Sequence[Layer | None] | None = None
     base_width: Count | None = None
+    block_norms: BlockNorms = "before"
+    embedding_scale: Positive = 1.0
+    attention_scale: Positive | None = None
+    logit_soft_cap: Positive | None = None
 
     @by_base_width
     def features_and_head(
@@ -84,6 +95,8 @@ class DecoderLM(LanguageModel):
         init = Normal(self.init_stddev)
         embedding = child("embedding", Embedding(self.vocab_size, self.d_model, init))
         x = embedding(tokens)
+        if self.embedding_scale != 1:
+            x *= self.embedding_scale
         if self.positions is not None:
             x = add_positions(self.positions, x, mask)
         x = Dropout(self.dropout)(x).astype(self.residual_precision)
@@ -91,11 +104,12 @@ class DecoderLM(LanguageModel):
         norm = child("norm", self.norm)
         head = Dense(self.vocab_size, bias=False, init=init, axes=("model", "vocab"), role="output")
         logits = embedding.logits if self.tied else child("head", head)
-        return x, lambda x: logits(norm(x))
+        return x, lambda x: soft_capped(logits(norm(x)), self.logit_soft_cap)
 
     def _blocks(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
         inits = depth_scaled(self.init_stddev, self.n_layers)
-        blocks = [Block(*pair) for pair in sublayers(self, **inits)]
+        pairs = sublayers(self, self.block_norms, self.attention_scale, **inits)
+        blocks = [Block(*pair) for pair in pairs]
         by_length: Recompute = "layers" if x.shape[1] > 512 else "none"
         recompute = by_length if self.recompute == "when_long" else self.recompute
         return scan_layers(blocks, x, mask, recompute=recompute)

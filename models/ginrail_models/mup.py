@@ -101,7 +101,8 @@ def _multipliers(model: "DecoderLM | ReformerLM", ratio: float) -> dict[str, flo
     """By a pattern of the layer whose weights hold it."""
     found = {}
     if model.d_head is None:  # Scores fall as 1 / d_head, and not as its root.
-        found[r"blocks/\d+/attention/query" + "_norm" * model.qk_norm] = ratio**-0.5
+        power = -1 if getattr(model, "attention_scale", None) else -0.5
+        found[r"blocks/\d+/attention/query" + "_norm" * bool(model.qk_norm)] = ratio**power
     if getattr(model, "tied", False):  # The table is the input's, so the last norm shrinks.
         found["norm"] = 1 / ratio
     if any(x.endswith("norm") for x in found) and type(model.norm) not in (RMSNorm, LayerNorm):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +28,7 @@ from ginrail.layers import (
 from ginrail.layers.attention.self_attention import AttentionBias, Pattern
 from ginrail.layers.dense import Activation
 from ginrail.layers.positions import add_positions
-from ginrail_models.blocks import LanguageModel, PreNorm, sublayers
+from ginrail_models.blocks import LanguageModel, Sublayer, sublayers
 from ginrail_models.mup import by_base_width
 
 _LAYER_NORM = LayerNorm()
@@ -72,7 +73,7 @@ class ReformerLM(LanguageModel):
     recompute: MayChange[bool | Recompute] = True
     n_kv_heads: Count | None = None
     norm: Layer = _LAYER_NORM
-    qk_norm: bool = False
+    qk_norm: bool | Literal["all_heads"] = False
     gated: bool = False
     bias: bool = True
     attention_bias: AttentionBias = "none"
@@ -93,7 +94,7 @@ class ReformerLM(LanguageModel):
         head = Serial({"norm": self.norm, "drop": Dropout(self.dropout), "logits": logits})
         return jnp.concatenate(streams, -1), child("head", head)
 
-    def _block(self, attention: PreNorm, feed_forward: PreNorm) -> ReversibleBlock:
+    def _block(self, attention: Sublayer, feed_forward: Sublayer) -> ReversibleBlock:
         # Any other layer may mix positions, and so would be wrong in chunks.
         if type(layer := feed_forward.layer) in (FeedForward, Experts):
             size = self.ff_chunk_size or for_device(_FF_CHUNK_SIZES)

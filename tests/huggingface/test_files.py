@@ -19,7 +19,7 @@ from ginrail.decoding import Sampler
 from ginrail.huggingface import exporting
 from ginrail.huggingface.families import FAMILIES, model_of
 from ginrail.inference import load
-from ginrail.layers import LSHAttention, Rotary
+from ginrail.layers import LocalAttention, LSHAttention, Rotary
 from ginrail.layers.dense import Activation
 from ginrail_models import DecoderLM, ReformerLM
 from support import pretrained
@@ -80,7 +80,7 @@ def test_rotary_settings_are_read_in_both_forms():
     ("changes", "settings", "message"),
     [
         ({}, {"model_type": "gemma"}, "family 'gemma'. ginrail reads llama"),
-        ({}, {"rope_scaling": {"rope_type": "yarn", "factor": 2}}, "'rope_type' to yarn"),
+        ({}, {"rope_scaling": {"rope_type": "yarn", "factor": 2, "mscale": 2}}, "'mscale' to 2"),
         ({}, {"rope_scaling": {"type": "dynamic", "factor": 2}}, "'type' to dynamic"),
         ({}, {"quantization_config": {"bits": 4}}, "'quantization_config'"),
         ({}, {"auto_map": {"AutoModel": "own.Model"}}, "'auto_map'"),
@@ -129,6 +129,7 @@ def test_a_spelt_out_model_differs_from_its_weights_only_where_it_says_so(tmp_pa
     [
         (ReformerLM(), "no family with ReformerLM's"),
         (DecoderLM(attention=LSHAttention()), "attention is LSHAttention"),
+        (DecoderLM(attention=LocalAttention(next_values=True)), "attention is LocalAttention"),
         (DecoderLM(gated=False), "nearest is llama, but gated is False, not True"),
     ],
 )

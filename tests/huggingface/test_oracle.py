@@ -1,21 +1,29 @@
 """Against transformers and peft, which CI installs beside PyTorch on Python 3.11."""
 
+import copy
 import itertools
 from dataclasses import replace
+from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 
 from drills.processes import losses
 from ginrail.config import load_config
+from ginrail.core import transform
 from ginrail.data import Characters, HostShard, Text
 from ginrail.data.loading.batches import Position, training_batches
 from ginrail.decoding import Sampler
+from ginrail.huggingface.exporting_adapters import adapter_files
+from ginrail.huggingface.families import model_of
+from ginrail.huggingface.importing import fetch_config
 from ginrail.inference import TrainedModel, load
-from ginrail.layers import DotProductAttention, LocalAttention
+from ginrail.layers import DotProductAttention, Experts, LocalAttention, lora
 from ginrail.training import Trainer
 from ginrail_models import DecoderLM, TransformerLM
 from support import samples
+from support.checks import KEY, random_like
 from support.commands import command
 from support.pretrained import write_chats, write_llama, write_tokenizer
 from support.sandbox import not_fetched, oracle
@@ -49,6 +57,35 @@ CASES = {
     ),
     "qwen3": ("qwen3", SIZES | {"head_dim": 8}),
 }
+# No size is a power of two or equals another, and every window is shorter than the prompts.
+ODD = {"vocab_size": 301, "hidden_size": 18, "intermediate_size": 13, "num_hidden_layers": 2}
+ODD |= {"num_attention_heads": 3, "num_key_value_heads": 1, "max_position_embeddings": 96}
+ODD |= {"rms_norm_eps": 0.01, "pad_token_id": None, "bos_token_id": 1, "eos_token_id": 1}
+GEMMA = ODD | {"head_dim": 10, "query_pre_attn_scalar": 3, "sliding_window": 5}
+GEMMA_3 = GEMMA | {"sliding_window_pattern": 2, "rope_theta": 300.0, "rope_local_base_freq": 20.0}
+GEMMA_3 |= {"rope_scaling": {"rope_type": "linear", "factor": 3.0}}
+VISION = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "image_size": 4}
+VISION |= {"num_attention_heads": 1, "patch_size": 2}
+LONG_ROPE = {"type": "longrope", "short_factor": [1.5, 3.0], "long_factor": [4.0, 9.0]}
+PHI = ODD | {"sliding_window": 7, "partial_rotary_factor": 0.7, "rope_scaling": LONG_ROPE}
+YARN = {"type": "yarn", "factor": 3.0, "original_max_position_embeddings": 64, "beta_fast": 4.0}
+SMOL = {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 5}
+SPARSE = {"moe_intermediate_size": 7, "num_experts": 5, "num_experts_per_tok": 3, "head_dim": 10}
+CASES |= {
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.5}),
+    "gemma3": ("gemma3_text", GEMMA_3),
+    "gemma3 with images": (
+        "gemma3",
+        {"text_config": GEMMA_3, "vision_config": VISION, "mm_tokens_per_image": 4},
+    ),
+    "phi3": ("phi3", PHI | {"original_max_position_embeddings": 48}),
+    "olmo2 with yarn": ("olmo2", ODD | {"head_dim": 14, "rope_theta": 50.0, "rope_scaling": YARN}),
+    "smollm3": ("smollm3", ODD | SMOL),
+    "mixtral": ("mixtral", ODD | {"num_local_experts": 5, "sliding_window": 5}),
+    "mixtral in stacks": ("mixtral", ODD | {"num_local_experts": 3, "num_hidden_layers": 1}),
+    "qwen3_moe": ("qwen3_moe", ODD | SPARSE | {"mlp_only_layers": [1], "norm_topk_prob": True}),
+    "qwen3_moe in stacks": ("qwen3_moe", ODD | SPARSE | {"decoder_sparse_step": 2}),
+}
 
 
 def saved(folder, case):
@@ -56,18 +93,19 @@ def saved(folder, case):
     torch.manual_seed(0)
     model_type, settings = CASES[case]
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(model_type, **settings)
+        transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings)),
+        experts_implementation="eager",  # The default takes no odd sizes.
     )
     for parameter in model.parameters():
         parameter.data.normal_(0, 0.3)
-    model.save_pretrained(folder, max_shard_size="20kB")
+    model.save_pretrained(folder, max_shard_size="20kB", save_original_format="stacks" not in case)
     write_tokenizer(folder)
     return model.eval()
 
 
 def opened(name):
     model, report = oracle("transformers").AutoModelForCausalLM.from_pretrained(
-        name, dtype="float32", output_loading_info=True
+        name, dtype="float32", output_loading_info=True, experts_implementation="eager"
     )
     assert not any(report[key] for key in ("missing_keys", "mismatched_keys"))
     return model
@@ -83,15 +121,19 @@ def assert_same_logits(ours, theirs, tokens):
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_tiny_model_of_each_family_goes_in_and_out(tmp_path, case):
-    theirs, tokens = (
-        saved(tmp_path / "in", case),
-        np.random.default_rng(0).integers(300, size=(1, 2048)),
-    )
-    ours = load(f"hf:{tmp_path}/in")
+    theirs, ours = saved(tmp_path / "in", case), load(f"hf:{tmp_path}/in")
+    tokens = np.random.default_rng(0).integers(300, size=(1, 2048 if ours.context == 2048 else 37))
     assert_same_logits(ours, theirs, tokens)
     ours.export(tmp_path / "out", "hf")
-    assert opened(tmp_path / "out").config.model_type == CASES[case][0]
-    assert_same_logits(ours, opened(tmp_path / "out"), tokens)
+    again = opened(tmp_path / "out")
+    assert again.config.model_type == theirs.config.get_text_config().model_type
+    assert_same_logits(ours, again, tokens)
+    if case != "qwen2":  # There AutoTokenizer splits text as Qwen does, whatever the files say.
+        tokenizer = oracle("transformers").AutoTokenizer.from_pretrained(tmp_path / "out")
+        assert tokenizer("one two, 34").input_ids == ours.vocabulary.encode("one two, 34")
+    if case == "phi3":  # The export still has the long factors.
+        long = oracle("torch").arange(60)[None]
+        assert again(long).logits.allclose(theirs(long).logits, atol=1e-5)
 
 
 @pytest.mark.usefixtures("optimised")
@@ -157,6 +199,18 @@ FROM_SCRATCH = {
     "qwen3": replace(SMALL, qk_norm=True, attention=[LocalAttention(4), DotProductAttention()]),
     "gpt2": TransformerLM(30, 16, 24, 2, max_len=16, bias=False, init_stddev=0.3),
     "llama under muP": replace(SMALL, n_heads=2, tied=True, base_width=4),
+    "mixtral": replace(SMALL, d_ff=DecoderLM.d_ff, n_layers=1, feed_forward=Experts(6, 3)),
+    "gemma3_text under muP": replace(
+        SMALL,
+        n_layers=1,
+        n_heads=2,
+        tied=True,
+        base_width=4,
+        qk_norm=True,
+        block_norms="both",
+        embedding_scale=4,
+        attention_scale=0.5,
+    ),
 }
 
 
@@ -230,11 +284,37 @@ def test_ten_lora_steps_give_the_losses_of_peft_and_the_adapter_opens_there(tmp_
     assert gap < 1e-3 and expected[-1] < expected[0] - 0.05
 
 
+@pytest.mark.parametrize("case", ["phi3", "gemma3 with images", "qwen3_moe"])
+def test_adapters_of_fused_and_nested_layers_open_there(tmp_path, case):
+    saved(tmp_path / "base", case)
+    base = fetch_config(f"hf:{tmp_path}/base")
+    model, tokens = model_of(case, base.config), np.arange(20, dtype=np.int32)[None]
+    layers = ["blocks/*/attention", "*/feed_forward/gate", "*/feed_forward/down"]
+
+    def adapted(tokens):
+        lora.install(lora.LoRA(layers, rank=2))
+        return model(tokens)
+
+    shapes = jax.eval_shape(transform(adapted).init, KEY, tokens)
+    params = random_like(shapes.params) | load(base.name).variables.params
+    variables = replace(shapes, params=params, state={})
+    (tmp_path / "adapter").mkdir()
+    for name, chunks in adapter_files(model, variables, base, False, "float32").items():
+        (tmp_path / "adapter" / name).write_bytes(b"".join(chunks))
+    theirs = oracle("peft").PeftModel.from_pretrained(
+        opened(tmp_path / "base"), tmp_path / "adapter"
+    )
+    apply = jax.jit(transform(model).apply)
+    ours = SimpleNamespace(predict=lambda x: apply(variables, None, x)[0])
+    assert_same_logits(ours, theirs.eval(), tokens)
+
+
 @pytest.mark.parametrize(
     ("case", "settings"),
     [
         ("llama 3", {"rank_pattern": {"v_proj": 5}, "alpha_pattern": {"1.mlp.up_proj": 1}}),
         ("gpt2", {"use_rslora": True, "fan_in_fan_out": True}),
+        ("phi3", {}),
     ],
 )
 def test_an_adapter_of_peft_s_gives_its_logits(tmp_path, case, settings):

@@ -102,6 +102,22 @@ def test_blocks_give_one_block_s_gradients_and_noise_and_the_hidden_ones_are_ski
     assert (causal / whole, window / whole) == (0.55, 0.19)
 
 
+@pytest.mark.slow
+def test_a_soft_cap_has_the_gradients_of_its_formula_in_blocks_and_in_splash():
+    arrays, _ = inputs(128, 2, False)
+    mask = AttentionMask(True, soft_cap=1.5)
+
+    def plain(q, k, v):
+        scores = 1.5 * jnp.tanh(jnp.einsum("bqhd,bkhd->bhqk", q, k.repeat(2, 2)) / 1.5)
+        weights = jax.nn.softmax(scores, where=np.tri(128, dtype=bool))
+        return jnp.einsum("bhqk,bkhd->bqhd", weights, v.repeat(2, 2))
+
+    expected = with_gradients(plain, arrays)
+    assert_close(with_gradients(lambda *x: xla.attend(*x, mask, None, 32), arrays), expected, 1e-4)
+    fused = with_gradients(lambda *x: splash.attend(*x, mask, Target("cpu")), arrays)
+    assert_close(fused, expected, 1e-4)
+
+
 def test_blocks_have_forward_derivatives_and_keep_no_scores():
     qkv, _ = inputs(40, 2, False)
 
@@ -210,7 +226,7 @@ def test_a_pattern_is_the_same_on_a_kernel(cudnn_calls, monkeypatch, wanted, pat
 def chosen(wanted="auto", platform="gpu", dtype="bfloat16", length=128, **more):
     q = jax.ShapeDtypeStruct((1, length, 2, 8), dtype)
     ids = (jnp.zeros((1, length), int),) * 2 if more.get("packed") else None
-    mask = AttentionMask(True, more.get("window"), ids)
+    mask = AttentionMask(True, more.get("window"), ids, more.get("soft_cap"))
 
     def choose(x):
         current_frame().kernels.choose(q, q, mask, "dropout" in more)
@@ -234,6 +250,7 @@ def chosen(wanted="auto", platform="gpu", dtype="bfloat16", length=128, **more):
         ({"packed": True, "length": 32768}, "cudnn"),
         ({"packed": True, "length": 65536, "window": 4096}, "cudnn"),
         ({"length": 65536}, "cudnn"),
+        ({"soft_cap": 50}, "xla (cudnn doesn't take a soft cap)"),
         (
             {"packed": True, "length": 65536},
             "xla (cudnn doesn't take over 32,768 packed or padded tokens)",

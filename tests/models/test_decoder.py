@@ -24,6 +24,9 @@ MODELS = {
     "windows": replace(SMALL, n_kv_heads=1, qk_norm=True, attention_bias="qkv", n_layers=4,
                        rotary=Rotary(scaling="linear", factor=4), activation="exact_gelu",
                        attention=[DotProductAttention(window=3, chunk_size=4), LocalAttention(5)]),
+    "gemma": replace(SMALL, n_layers=1, n_kv_heads=2, block_norms="both", qk_norm="all_heads",
+                     embedding_scale=3, attention_scale=0.9, logit_soft_cap=2, rotary=False,
+                     attention=DotProductAttention(chunk_size=4, soft_cap=0.3)),
 }  # fmt: skip
 
 
@@ -39,6 +42,12 @@ def numpy_logits(model, params, tokens, documents):
         x = x / np.sqrt((x**2).mean(-1, keepdims=True) + model.norm.epsilon)
         return x * p[f"{path}/scale"] + p.get(f"{path}/bias", 0)
 
+    def added(path, y):
+        return norm(f"{path}/output_norm", y) if model.block_norms == "both" else y
+
+    def capped(x, cap):
+        return cap * np.tanh(x / cap) if cap else x
+
     def frequency(i):
         rotary = model.rotary
         plain = rotary.base ** (-2 * i / d_head)
@@ -51,22 +60,24 @@ def numpy_logits(model, params, tokens, documents):
         return (1 - smooth) * plain / rotary.factor + smooth * plain
 
     def heads(path, x, has_position):
-        x = dense(path, x).reshape(length, -1, d_head)
+        x = dense(path, x)
         if has_position and model.qk_norm:
-            x = norm(f"{path}_norm", x)
+            x = norm(f"{path}_norm", x.reshape(length, -1, len(p[f"{path}_norm/scale"])))
+        x = x.reshape(length, -1, d_head)
         if has_position and model.rotary:
             angles = np.outer(range(length), [frequency(i) for i in range(d_head // 2)])
             z = (x[..., : d_head // 2] + 1j * x[..., d_head // 2 :]) * np.exp(1j * angles)[:, None]
             x = np.concatenate([z.real, z.imag], -1)
         return x
 
-    def attention(path, x, window):
+    def attention(path, x, pattern):
+        window, scale = pattern.window or length, model.attention_scale or d_head**-0.5
         q, k, v = (heads(f"{path}/{n}", x, n != "value") for n in ("query", "key", "value"))
         out = np.zeros_like(q)
         for t, h in np.ndindex(length, model.n_heads):
             seen = [s for s in range(t + 1) if t - s < window and documents[s] == documents[t]]
             j = h * k.shape[1] // model.n_heads
-            weights = np.exp(k[seen, j] @ q[t, h] / math.sqrt(d_head))
+            weights = np.exp(capped(k[seen, j] @ q[t, h] * scale, pattern.soft_cap))
             out[t, h] = weights @ v[seen, j] / weights.sum()
         return dense(f"{path}/output", out.reshape(length, -1))
 
@@ -77,19 +88,19 @@ def numpy_logits(model, params, tokens, documents):
     }[model.activation]
     patterns = model.attention if isinstance(model.attention, list) else [model.attention]
     places = [list(documents[:t]).count(documents[t]) for t in range(length)]
-    x = p["embedding/table"][tokens] + (p["positions/axis_0"][places] if model.positions else 0)
+    x = p["embedding/table"][tokens] * model.embedding_scale
+    x = x + (p["positions/axis_0"][places] if model.positions else 0)
     for index in range(model.n_layers):
-        path, window = f"blocks/{index}/attention", patterns[index % len(patterns)].window
-        x = x + attention(path, norm(f"{path}/norm", x), window or length)
+        path, pattern = f"blocks/{index}/attention", patterns[index % len(patterns)]
+        x = x + added(path, attention(path, norm(f"{path}/norm", x), pattern))
         path = f"blocks/{index}/feed_forward"
         y = norm(f"{path}/norm", x)
         up = dense(f"{path}/up", y)
-        x = x + dense(
-            f"{path}/down",
-            activation(dense(f"{path}/gate", y)) * up if model.gated else activation(up),
-        )
+        y = activation(dense(f"{path}/gate", y)) * up if model.gated else activation(up)
+        x = x + added(path, dense(f"{path}/down", y))
     x = norm("norm", x)
-    return x @ p["embedding/table"].T if model.tied else dense("head", x)
+    logits = x @ p["embedding/table"].T if model.tied else dense("head", x)
+    return capped(logits, model.logit_soft_cap)
 
 
 @pytest.mark.parametrize("name", MODELS)

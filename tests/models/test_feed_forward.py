@@ -13,7 +13,16 @@ from ginrail.core import add_loss, child, splittable, transform
 from ginrail.data.tokenizers import SpecialTokens
 from ginrail.decoding import Decoder
 from ginrail.huggingface import exporting
-from ginrail.layers import Conv, Dense, Dropout, FeedForward, LayerNorm, LocalAttention, Rotary
+from ginrail.layers import (
+    Conv,
+    Dense,
+    Dropout,
+    Experts,
+    FeedForward,
+    LayerNorm,
+    LocalAttention,
+    Rotary,
+)
 from ginrail.training import Trainer
 from ginrail_models import DecoderLM, ReformerLM
 from support.checks import KEY, assert_close, random_variables, run
@@ -106,7 +115,8 @@ def test_an_export_is_the_same_however_the_model_was_spelt():
         ({"feed_forward": own}, "the same FeedForward in every layer"),
         ({"feed_forward": [None, own]}, "the same FeedForward in every layer"),
         ({"feed_forward": [None, FeedForward(5)]}, "the same FeedForward in every layer"),
-        ({"rotary": [True, False]}, "fits no family.* rotary is"),
+        ({"rotary": [True, Rotary(5)]}, r"fits no family.* rotary\[1\].base is 5, not 10000"),
+        ({"feed_forward": Experts(4, n_shared=1)}, "mixtral, but feed_forward.n_shared is 1"),
     ],
 )
 def test_an_export_refuses_what_transformers_cannot_express(changes, message):

@@ -85,6 +85,10 @@ def test_at_the_base_width_the_program_is_the_same(kind, optimizer):
             {"blocks/0/attention/query_norm": (1 / 2, 1), "norm": (1 / 4, 1)},
         ),
         ({"d_head": 4, "n_heads": 8}, {"head": (1 / 4, 1)}),
+        (
+            {"attention_scale": 0.5, "qk_norm": "all_heads", "block_norms": "both"},
+            {"blocks/0/attention/query_norm": (1 / 4, 1), "head": (1 / 4, 1)},
+        ),
     ],
 )
 def test_adamw_takes_the_step_of_the_published_form(options, table):

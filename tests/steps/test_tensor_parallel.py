@@ -21,6 +21,7 @@ from ginrail.layers import (
     FeedForward,
     LSHAttention,
     Normal,
+    Rotary,
 )
 from ginrail.optim import SGD, Muon
 from ginrail.training import LoRA, accuracy, cross_entropy_with_z_loss, smoothed_cross_entropy
@@ -92,6 +93,23 @@ CASES = {
     "reformer": (
         ReformerLM(**SIZES, attention=LSHAttention(2, 2, 2, dropout=0.2), ff_chunk_size=16),
         {"optimizer": functools.partial(Muon, eps=1e-2), "loss": smoothed_cross_entropy},
+        {"tensor_parallel": 2, "sequence_parallel": 2, "sharded": True},
+    ),
+    "every family's options": (
+        replace(
+            DECODER,
+            n_layers=1,
+            n_kv_heads=2,
+            d_head=6,
+            qk_norm="all_heads",
+            block_norms="both",
+            embedding_scale=3,
+            attention_scale=0.9,
+            logit_soft_cap=2,
+            rotary=Rotary(50, "yarn", 3, original_max_len=16, fraction=0.7),
+            attention=DotProductAttention(chunk_size=4, window=5, soft_cap=0.5),
+        ),
+        {"lora": LoRA(rank=2, also_train="*")},
         {"tensor_parallel": 2, "sequence_parallel": 2, "sharded": True},
     ),
     "own layers": (

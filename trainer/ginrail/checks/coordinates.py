@@ -98,8 +98,9 @@ def _sizes(
 
     def coordinates(variables: Variables) -> dict[str, Any]:
         logits, found = outputs_of(model, structure.outputs, variables, inputs)
-        for path, (_, heads) in structure.patterns.items():
-            found[f"{path}/scores"] = _scores(found, path, *heads)
+        scale = getattr(layer, "attention_scale", None)
+        for path, (_, (heads, size)) in structure.patterns.items():
+            found[f"{path}/scores"] = _scores(found, path, heads, size, scale)
         return {name: x for name, x in found.items() if _is_float(x)} | {"logits": logits}
 
     def measure(key: jax.Array) -> dict[str, jax.Array]:
@@ -129,12 +130,14 @@ def _sizes(
     return {name: sizes[name] for name in (*structure.outputs, *sizes) if name in sizes}
 
 
-def _scores(outputs: dict[str, Any], path: str, heads: int, size: int) -> jax.Array:
+def _scores(
+    outputs: dict[str, Any], path: str, heads: int, size: int, scale: float | None
+) -> jax.Array:
     """Between all queries and keys of one attention layer, without their positions."""
     found = (outputs.get(f"{path}/{x}_norm", outputs.get(f"{path}/{x}")) for x in ("query", "key"))
     q, *k = (x.reshape(*x.shape[:2], -1, size) for x in found if x is not None)
     keys = with_heads(k[0], heads) * size**-0.5 if k else unit_length(q)
-    return jnp.einsum("bqhd,bkhd->bhqk", q, keys)
+    return jnp.einsum("bqhd,bkhd->bhqk", q, keys) * (scale * size**0.5 if scale else 1)
 
 
 def _is_float(x: Any) -> bool:

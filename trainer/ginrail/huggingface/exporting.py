@@ -1,8 +1,8 @@
 """A run's model as the files that transformers opens."""
 
+import itertools
 import json
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -89,9 +89,11 @@ def as_json(value: Mapping[str, Any]) -> Chunks:
 def _weight_files(
     family: Family, shapes: ByPath, variables: Variables, dtype: str, at_random: bool
 ) -> Files:
-    tensors: dict[str, list[str]] = defaultdict(list)
-    for path in sorted(shapes, key=lambda path: family.tensor(path).part):
-        tensors[family.tensor(path).name].append(path)
+    places = family.tensors(shapes)
+    # The paths that make each tensor. A stack of experts counts as one here.
+    tensors: dict[str, list[str]] = {places[path].name: [] for path in shapes}
+    for path, tensor in places.items():
+        tensors[tensor.name].append(path)
     width = jnp.dtype(dtype).itemsize
     sizes = {name: width * sum(shapes[p].size for p in paths) for name, paths in tensors.items()}
     files: list[list[str]] = [[]]
@@ -108,28 +110,32 @@ def _weight_files(
         params = {path: variables.params[path] for path in paths if path in variables.params}
         return Variables(params, constants=variables.constants)
 
-    def joined(name: str, own: Variables) -> np.ndarray:
-        params = lora.merged(own).params
+    def joined(name: str, own: Variables) -> Iterator[np.ndarray]:
+        params, tensor = lora.merged(own).params, places[tensors[name][0]]
         # Only a bias that the model doesn't have can be missing.
         parts = [
             params[p] if p in params or not p.endswith("bias") else np.zeros(shapes[p].shape)
             for p in tensors[name]
         ]
-        x = np.concatenate([np.asarray(part, np.float32) for part in parts], -1)
-        x = rounded(x, dtype, name if at_random else None)
-        return x.T if family.tensor(tensors[name][0]).is_transposed else x
+        stacks = [np.asarray(x) if tensor.has_experts else [x] for x in parts]
+        for own_name, *pieces in zip(shapes_in(name), *stacks, strict=True):
+            x = np.concatenate([np.asarray(piece, np.float32) for piece in pieces], -1)
+            x -= tensor.shift
+            x = rounded(x, dtype, own_name if at_random else None)
+            yield x.T if tensor.is_transposed else x
 
-    def shape_of(name: str) -> jax.ShapeDtypeStruct:
-        path = tensors[name][0]
-        return jax.ShapeDtypeStruct(family.tensor(path).shape_for(shapes[path].shape), dtype)
+    def shapes_in(name: str) -> ByPath:
+        found = places[tensors[name][0]].shapes_for(shapes[tensors[name][0]].shape)
+        return {k: jax.ShapeDtypeStruct(shape, dtype) for k, shape in found.items()}
 
     index: dict[str, str] = {}
     contents: Files = {}
     for number, names in enumerate(files, 1):
         file = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else WEIGHTS
-        index |= dict.fromkeys(names, file)
+        header = {k: x for name in names for k, x in shapes_in(name).items()}
+        index |= dict.fromkeys(header, file)
         arrays = map(joined, names, streamed(list(map(stored, names))))
-        contents[file] = serialised({name: shape_of(name) for name in names}, arrays, METADATA)
+        contents[file] = serialised(header, itertools.chain.from_iterable(arrays), METADATA)
     if len(files) > 1:
         total = sum(sizes.values())
         contents[INDEX] = as_json({"metadata": {"total_size": total}, "weight_map": index})

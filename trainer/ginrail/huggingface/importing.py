@@ -17,7 +17,8 @@ from ginrail.core.naming import Child
 from ginrail.core.structure import structure
 from ginrail.core.transforms.recomputation import Recompute
 from ginrail.data.tokenizers import Artifacts, PretrainedTokenizer
-from ginrail.huggingface.families import architecture_of, family_of, model_of
+from ginrail.huggingface.architecture import architecture_of
+from ginrail.huggingface.families import family_of, model_of, most_tokens
 from ginrail.huggingface.fetching import fetched_model
 from ginrail.huggingface.peft import Merger
 from ginrail.huggingface.tensors import Tensors
@@ -90,7 +91,7 @@ def fetch_config(name: str) -> BaseModel:
 
 def context_of(base: BaseModel) -> int:
     """The most tokens that it was made for."""
-    return base.config.get(family_of(base.requested, base.config).context_key) or 1024
+    return most_tokens(base.requested, base.config)
 
 
 def differences(model: Any, base: BaseModel) -> dict[str, str]:
@@ -98,7 +99,8 @@ def differences(model: Any, base: BaseModel) -> dict[str, str]:
     if not isinstance(model, DecoderLM):
         return {}
     ours, theirs = map(architecture_of, (model, model_of(base.requested, base.config)))
-    return {k: f"DecoderLM.{k} is {x}, not {theirs[k]}" for k, x in ours.items() if x != theirs[k]}
+    different = [k for k, x in ours.items() if x != theirs.get(k, x)]
+    return {k: f"DecoderLM.{k} is {ours[k]}, not {theirs[k]}" for k in different}
 
 
 def shapes_of(model: DecoderLM) -> Variables:
@@ -119,7 +121,15 @@ def _lazy_variables(base: BaseModel, layout: Layout, dtypes: Mapping[str, Any]) 
     }
     family = family_of(base.requested, base.config)
     tensors = Tensors(base.weights, family, Merger(base, family, wanted))
-    return Variables(tensors.open(wanted), constants=shapes.constants)
+    state = _first_state(model_of(base.requested, base.config)) if shapes.state else {}
+    return Variables(tensors.open(wanted), state, shapes.constants)
+
+
+def _first_state(model: DecoderLM) -> dict[str, Any]:
+    """Such as the routers' loads, which no file has. No weight is drawn for it."""
+    init = transform(model).init
+    state = jax.jit(lambda: init(jax.random.key(0), np.zeros((1, 1), np.int32)).state)()
+    return jax.device_get(state)
 
 
 def tokenizer_files(base: BaseModel, options: PretrainedTokenizer | None = None) -> Artifacts:

@@ -10,7 +10,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ginrail.data.tokenizers.bundle import PIECES, TOKENIZER
-from ginrail.huggingface.families import model_of, windows_of
+from ginrail.huggingface.architecture import windows_of
+from ginrail.huggingface.families import model_of
 from ginrail_models import DecoderLM
 
 _SPACE = "\u2581"

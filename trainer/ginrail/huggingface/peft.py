@@ -78,9 +78,9 @@ class Merger:
 
     def __init__(self, base: BaseModel, family: Family, shapes: ByPath) -> None:
         self._updates, sizes = updates_of(base), {}
-        for path in (path for path in shapes if path.endswith("kernel")):
-            tensor, (*_, inputs, outputs) = family.tensor(path), shapes[path].shape
-            sizes[module_of(tensor)] = inputs, outputs * tensor.parts
+        for path, tensor in family.tensors(shapes).items():
+            for name in tensor.shapes_for(shapes[path].shape) if path.endswith("kernel") else ():
+                sizes[module_of(Tensor(name))] = shapes[path].shape[-2], tensor.width
         for module, (down, up) in self._updates.items():
             if (*down.shape[1:], len(up)) != sizes.get(module) or up.shape[1:] != (len(down),):
                 raise UsageError(

@@ -1,10 +1,10 @@
 """Reading a config.json so that no setting is passed over without a word."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from ginrail.base.errors import UsageError
-from ginrail.layers import Rotary
 
 ACTIVATIONS = {
     "silu": "silu",
@@ -16,27 +16,36 @@ ACTIVATIONS = {
     "swish": "silu",
     "gelu_pytorch_tanh": "gelu",
 }
-# They say nothing of the logits: dropout is the new config's to choose.
+# They say nothing of the logits. How it is trained is the new config's to choose.
 _IDLE = """
-    _name_or_path _num_labels _attn_implementation_autoset _commit_hash architectures
-    attention_dropout attn_pdrop bos_token_id chunk_size_feed_forward do_sample dtype embd_pdrop
-    eos_token_id gradient_checkpointing id2label initializer_range is_llama_config label2id
-    max_length max_sequence_length model_type n_ctx output_attentions output_hidden_states
-    output_past pad_token_id pretraining_tp problem_type reorder_and_upcast_attn resid_pdrop
-    return_dict summary_activation summary_first_dropout summary_proj_to_labels summary_type
-    summary_use_proj task_specific_params torch_dtype transformers.js_config transformers_version
-    unsloth_fixed unsloth_version use_cache
+    _.* architectures (torch_)?dtype model_type transformers(.js_config|_version) unsloth_.*
+    is_llama_config tokenizer_class .*_token_id max_sequence_length n_ctx n_special
+    predict_special_tokens id2label label2id num_labels problem_type finetuning_task summary_.*
+    task_specific_params
+
+    attention_dropout (attn|embd|resid)_pdrop initializer_range router_aux_loss_coef
+    router_jitter_noise tf_legacy_loss
+
+    attn_implementation cache_implementation chunk_size_feed_forward gradient_checkpointing
+    output_(attentions|hidden_states|past|router_logits|scores) pretraining_tp
+    reorder_and_upcast_attn return_dict(_in_generate)? torchscript use_bfloat16 use_cache is_decoder
+    tie_encoder_decoder
+
+    bad_words_ids (begin_)?suppress_tokens (diversity|length|repetition)_penalty do_sample
+    early_stopping (encoder_)?no_repeat_ngram_size (max|min)_length num_beam(s|_groups)
+    num_return_sequences remove_invalid_values temperature top_[kp] typical_p
 """
-_LLAMA_3 = {
-    "low_freq_factor": "low_frequency_factor",
-    "high_freq_factor": "high_frequency_factor",
-    "original_max_position_embeddings": "original_max_len",
-}
+# Any config may have these, which have no effect while they are off.
+_OFF = "add_cross_attention", "is_encoder_decoder", "pruned_heads"
 
 
 class ConfigReader:
     def __init__(self, name: str, config: Mapping[str, Any]) -> None:
-        self._name, self._config, self._read = name, config, set(_IDLE.split())
+        self._name, self._config, self._read = name, config, set[str]()
+
+    def within(self, config: Mapping[str, Any]) -> "ConfigReader":
+        """For a value that has keys of its own."""
+        return ConfigReader(self._name, dict(config))
 
     def get(self, key: str, default: Any = None) -> Any:
         """A key that is there and null stays None."""
@@ -60,29 +69,12 @@ class ConfigReader:
     def activation(self, key: str, default: str) -> Any:
         return ACTIVATIONS[self.require(key, default, *ACTIVATIONS)]
 
-    def rotary(self) -> Rotary:
-        """transformers 5 moved rope_theta and rope_scaling into rope_parameters."""
-        self.require("rope_interleaved", False)
-        self.require("partial_rotary_factor", 1, None)
-        parameters = {"rope_theta": self.get("rope_theta", 10_000.0)}
-        parameters |= (self.get("rope_parameters") or {}) | (self.get("rope_scaling") or {})
-        own = ConfigReader(self._name, parameters)
-        kinds = "default", "linear", "llama3"
-        kind = own.require("rope_type", own.require("type", *kinds), *kinds)
-        options: dict[str, Any] = {"base": float(own.get("rope_theta"))}
-        own.require("partial_rotary_factor", 1, None)
-        if kind != "default":
-            options |= {"scaling": kind, "factor": float(own.get("factor"))}
-        if kind == "llama3":
-            options |= {ours: float(own.get(theirs)) for theirs, ours in _LLAMA_3.items()}
-            options["original_max_len"] = int(options["original_max_len"])
-        own.require_all_read()
-        return Rotary(**options)
-
     def require_all_read(self) -> None:
         for key in sorted(self._config.keys() - self._read):
-            if self._config[key] is not None:
-                raise self.refusal(key, self._config[key])
+            value = self._config[key]
+            is_off = value is None or (key in _OFF and not value)
+            if not is_off and not re.fullmatch("|".join(_IDLE.split()), key):
+                raise self.refusal(key, value)
 
     def refusal(self, key: str, value: Any) -> UsageError:
         return UsageError(
@@ -92,13 +84,5 @@ class ConfigReader:
         )
 
 
-def rotary_settings(rotary: Rotary) -> dict[str, Any]:
-    """In both forms, for readers of either age."""
-    scaling: dict[str, Any] = {}
-    if rotary.scaling != "none":
-        scaling = {"rope_type": rotary.scaling, "factor": float(rotary.factor)}
-    if rotary.scaling == "llama3":
-        scaling |= {theirs: getattr(rotary, ours) for theirs, ours in _LLAMA_3.items()}
-    base = {"rope_theta": float(rotary.base)}
-    both = {"rope_parameters": {"rope_type": "default", **base, **scaling}, **base}
-    return both | ({"rope_scaling": scaling} if scaling else {})
+def activation_name(ours: str) -> str:
+    return next(theirs for theirs, own in ACTIVATIONS.items() if own == ours)

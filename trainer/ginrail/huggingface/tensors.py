@@ -14,7 +14,7 @@ from tqdm import tqdm
 from ginrail.base import hub
 from ginrail.base.errors import UsageError, first_line
 from ginrail.core.frame import ByPath
-from ginrail.huggingface.families import HEAD, Family, Tensor
+from ginrail.huggingface.families.base import HEAD, Family, Tensor, View
 from ginrail.parallel import hosts
 from ginrail.runs.lazy import lazily
 
@@ -32,8 +32,8 @@ class Tensors:
     def __init__(self, name: str, family: Family, adapt: Callable[..., np.ndarray]) -> None:
         self._name, self._family, self._adapt = name, family, adapt
         folder = hub.snapshot(name, [WEIGHTS, INDEX, "model-*-of-*.safetensors"]).folder
-        # For each tensor, by its full name: its file, its name there, and its shape.
-        self._found: dict[str, tuple[Path, str, list[int]]] = {}
+        # For each tensor, by its full name: its file, what holds it there, and where in that.
+        self._found: dict[str, tuple[Path, str, View]] = {}
         for file in self._files(folder):
             try:
                 self._list(file)
@@ -44,21 +44,21 @@ class Tensors:
 
     def open(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> ByPath:
         """Our parameters, `Lazy`, in these placed shapes. The files must have no others."""
-        tensors = {path: self._family.tensor(path) for path in wanted}
+        tensors = self._family.tensors(dict(wanted))
         if "head/kernel" not in wanted:
             self._drop_tied_head(tensors["embedding/table"].name)
-        for name in sorted(self._found.keys() - {tensor.name for tensor in tensors.values()}):
+        shapes = [tensor.shapes_for(wanted[path].shape) for path, tensor in tensors.items()]
+        needed = {name: shape for own in shapes for name, shape in own.items()}
+        for name in sorted(self._found.keys() - needed.keys()):
             raise UsageError(
                 f"{self._name} has a tensor '{name}' that its config.json has no place for."
             )
-        for path, tensor in tensors.items():
-            if tensor.name not in self._found:
-                raise UsageError(f"{self._name} lacks the tensor '{tensor.name}'. Fetch it again.")
-            needed = tensor.shape_for(wanted[path].shape)
-            if (shape := self._found[tensor.name][2]) != needed:
+        for name, shape in needed.items():
+            if name not in self._found:
+                raise UsageError(f"{self._name} lacks the tensor '{name}'. Fetch it again.")
+            if (stored := self._found[name][2].shape) != shape:
                 raise UsageError(
-                    f"{self._name} has '{tensor.name}' as {shape}, "
-                    f"but its config.json makes it {needed}."
+                    f"{self._name} has '{name}' as {stored}, but its config.json makes it {shape}."
                 )
 
         def source(paths: list[str]) -> list[jax.Array]:
@@ -89,24 +89,24 @@ class Tensors:
             for name in opened.keys():  # noqa: SIM118
                 if _BUFFERS.fullmatch(name):
                     continue
-                stored, prefix = opened.get_slice(name), self._family.prefix
+                stored = opened.get_slice(name)
                 if stored.get_dtype() not in _FLOATS:
                     raise UsageError(
                         f"{self._name} has '{name}' as {stored.get_dtype()}. "
                         "Use a model that isn't quantised."
                     )
-                full = name if name == HEAD else prefix + name.removeprefix(prefix)
-                self._found[full] = file, name, stored.get_shape()
+                for full, view in self._family.views(name, stored.get_shape()).items():
+                    self._found[full] = file, name, view
 
     def _drop_tied_head(self, table: str) -> None:
         """A file may have the one tensor under either name, or both."""
         if HEAD not in self._found:
             return
-        shape = self._found.setdefault(table, self._found[HEAD])[2]
+        shape = self._found.setdefault(table, self._found[HEAD])[2].shape
         blocks = [
             (slice(i, min(i + 4096, shape[0])), slice(None)) for i in range(0, shape[0], 4096)
         ]
-        if shape != self._found[HEAD][2] or not all(
+        if shape != self._found[HEAD][2].shape or not all(
             np.array_equal(self._part(table, x), self._part(HEAD, x)) for x in blocks
         ):
             raise UsageError(
@@ -116,20 +116,34 @@ class Tensors:
         del self._found[HEAD]
 
     def _array(self, tensor: Tensor, like: jax.ShapeDtypeStruct) -> jax.Array:
+        def read(tensor: Tensor, *index: slice) -> np.ndarray:
+            x = self._part(tensor.name, index[::-1] if tensor.is_transposed else index)
+            x = self._adapt(tensor, index, x.T if tensor.is_transposed else x)
+            return np.ascontiguousarray(
+                x.astype(np.float32) + tensor.shift if tensor.shift else x, like.dtype
+            )
+
         def shard(index: Any) -> np.ndarray:
             *leading, last = (
                 slice(*s.indices(n)[:2]) for s, n in zip(index, like.shape, strict=True)
             )
-            offset = tensor.part * like.shape[-1]
-            index = *leading, slice(last.start + offset, last.stop + offset)
-            x = self._part(tensor.name, index[::-1] if tensor.is_transposed else index)
-            x = self._adapt(tensor, index, x.T if tensor.is_transposed else x)
-            return np.ascontiguousarray(x, like.dtype)
+            last = _moved(last, tensor.start)
+            if not tensor.has_experts:
+                return read(tensor, *leading, last)
+            experts = range(like.shape[0])[leading[0]]
+            return np.stack([read(tensor.of_expert(i), leading[1], last) for i in experts])
 
         return jax.make_array_from_callback(like.shape, like.sharding, shard).block_until_ready()
 
     def _part(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
-        file, stored_name, _ = self._found[name]
+        file, stored_name, view = self._found[name]
         # Opened anew each time, so that the pages that were read don't stay mapped.
         with safetensors.safe_open(file, "numpy") as opened:
-            return opened.get_slice(stored_name)[index]
+            stored = opened.get_slice(stored_name)
+            if view.expert is None:
+                return stored[index]
+            return stored[view.expert, _moved(index[0], view.first_row), index[1]]
+
+
+def _moved(span: slice, offset: int) -> slice:
+    return slice(span.start + offset, span.stop + offset)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax
 
 from ginrail.base.errors import UsageError
-from ginrail.base.ranges import Count, MayChange, Rate
+from ginrail.base.ranges import Count, MayChange, Positive, Rate
 from ginrail.core import splittable
 from ginrail.layers.attention.kernels.choice import exact_attention
 from ginrail.layers.attention.kernels.mask import AttentionMask
@@ -25,6 +25,7 @@ class DotProductAttention(SharesKeyHeads, Windowed):
         window: makes it a sliding window of so many tokens, the query's own included. It needs
             `causal`.
         next_values: as in `LSHAttention`, and so the keys are the queries. It needs `causal`.
+        soft_cap: makes the scores `cap * tanh(scores / cap)`, as in Gemma 2. cuDNN has no such cap.
     """
 
     causal: bool = True
@@ -32,6 +33,7 @@ class DotProductAttention(SharesKeyHeads, Windowed):
     chunk_size: MayChange[Count] = 512
     window: Count | None = None
     next_values: bool = False
+    soft_cap: Positive | None = None
 
     def _attend(
         self,
@@ -44,7 +46,8 @@ class DotProductAttention(SharesKeyHeads, Windowed):
         if (self.window or self.next_values) and not self.causal:
             option = "window" if self.window else "next_values"
             raise UsageError(f"DotProductAttention.{option} needs causal attention. Unset one.")
-        visible = AttentionMask(self.causal, self.window, None if mask is None else (mask, mask))
+        ids = None if mask is None else (mask, mask)
+        visible = AttentionMask(self.causal, self.window, ids, self.soft_cap)
         return exact_attention(q, k, v, visible, rate, self.chunk_size)
 
     def decode(self, q: jax.Array, k: jax.Array, v: jax.Array, position: jax.Array) -> jax.Array:

@@ -84,6 +84,7 @@ class SelfAttention:
         qk_norm: a norm for each head's queries and keys, before the rotary positions.
         bias: which projections have one: `'none'`, `'qkv'`, or `'all'` with the output's.
         scale: multiplies the products of queries and keys. By default 1 / sqrt(d_head).
+        qk_norm_over: whether `qk_norm` takes each `'head'` alone, or `'all_heads'` as one vector.
     """
 
     pattern: Pattern
@@ -96,6 +97,7 @@ class SelfAttention:
     qk_norm: Layer | None = None
     bias: AttentionBias = "none"
     scale: Positive | None = None
+    qk_norm_over: Literal["head", "all_heads"] = "head"
 
     def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
         batch, length, features = x.shape
@@ -152,11 +154,13 @@ class SelfAttention:
             y = child(name, dense).to_slice(x)
             # A slice may be less than a head, and an unknown norm may read the others.
             needs_all = heads % parts or type(norm) not in (NoneType, LayerNorm, RMSNorm)
-            if is_joined := parts > 1 and needs_all:
+            is_flat = norm is not None and self.qk_norm_over == "all_heads"
+            if is_joined := parts > 1 and (needs_all or is_flat):
                 y = joined(y, -1, dense.features)
-            y = y.reshape(*x.shape[:2], -1, d_head)
+            shape = *x.shape[:2], -1, d_head
             if norm is not None:
-                y = child(f"{name}_norm", norm)(y).astype(y.dtype)
+                y = child(f"{name}_norm", norm)(y if is_flat else y.reshape(shape)).astype(y.dtype)
+            y = y.reshape(shape)
             return _own_heads(y) if is_joined else y
 
         def positioned(name: str, heads: int) -> jax.Array:

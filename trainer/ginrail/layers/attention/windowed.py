@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ginrail.layers.attention.gathered import MASK_VALUE, FillsCache, cached, fill_ring, with_heads
+from ginrail.layers.attention.kernels.mask import soft_capped
 from ginrail.layers.attention.next_values import with_next_values
 
 
@@ -15,6 +16,7 @@ class Windowed(FillsCache):
 
     window: int | None
     next_values: bool
+    soft_cap: float | None = None
 
     @property
     def shares_keys(self) -> bool:
@@ -62,6 +64,7 @@ class Windowed(FillsCache):
         keys = cached("keys", k, position, self.window)
         groups = q.reshape(*k.shape[:2], -1, q.shape[-1])
         scores = jnp.einsum("bhgd,bhnd->bhgn", groups, keys, preferred_element_type=jnp.float32)
+        scores = soft_capped(scores, self.soft_cap)
         weights = jax.nn.softmax(jnp.where(visible, scores, MASK_VALUE)).astype(values.dtype)
         weights = weights.reshape(*v.shape[:2], -1, len(slots))  # Shared keys have more heads.
         return jnp.einsum("bhgn,bhnd->bhgd", weights, values).reshape(q.shape)

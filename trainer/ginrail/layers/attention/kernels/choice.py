@@ -21,6 +21,8 @@ BACK_ENDS: dict[str, Any] = {"splash": splash, "cudnn": cudnn}
 _USUAL = {"tpu": "splash", "gpu": "cudnn"}
 # Long enough for a kernel to skip a block of its largest size.
 TEST_LENGTH, TEST_WINDOW = 1024, 200
+# Low enough to bend scores of unit variance.
+TEST_SOFT_CAP = 2.0
 # Of the error's norm over the reference's. A TPU multiplies float32 in bfloat16 too.
 TOLERANCE = 0.03
 
@@ -66,6 +68,7 @@ class Case(NamedTuple):
     group: int
     d_head: int
     dtype: Any
+    has_soft_cap: bool = False
 
 
 class Kernels:
@@ -96,7 +99,8 @@ class Kernels:
             obstacle = "dropout" if has_dropout else back_end.obstacle(q, mask, self.target)
             obstacle = obstacle and f"{name} doesn't take {obstacle}"
             group, has_ids = q.shape[2] // k.shape[2], mask.segment_ids is not None
-            case = Case(mask.causal, bool(mask.window), has_ids, group, q.shape[3], q.dtype)
+            heads = group, q.shape[3], q.dtype
+            case = Case(mask.causal, bool(mask.window), has_ids, *heads, bool(mask.soft_cap))
             if not obstacle and not self._is_accepted(case):
                 obstacle = f"{name} failed its self-test"
         self.in_use[f"xla ({obstacle})" if obstacle else name] = None
@@ -122,7 +126,8 @@ def self_test(name: str, target: Target, case: Case) -> str | None:
     d_out = normal(2 * case.group)
     ids = jnp.arange(TEST_LENGTH) // jnp.array([[TEST_LENGTH * 2 // 3], [TEST_LENGTH // 7]])
     window = TEST_WINDOW if case.has_window else None
-    mask = AttentionMask(case.causal, window, (ids, ids) if case.has_segments else None)
+    cap = TEST_SOFT_CAP if case.has_soft_cap else None
+    mask = AttentionMask(case.causal, window, (ids, ids) if case.has_segments else None, cap)
 
     def results(attend: Callable[..., jax.Array]) -> list[np.ndarray]:
         def both(*qkv: jax.Array) -> list[jax.Array]:

@@ -17,6 +17,8 @@ WITHOUT_A_GPU = {"xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_
 
 
 def obstacle(q: jax.Array, mask: AttentionMask, target: Target) -> str | None:
+    if mask.soft_cap:
+        return "a soft cap"
     if q.dtype.itemsize != 2:
         return "float32"
     if mask.segment_ids and piece_length(q.shape[1], mask.window, PIECE) > LONGEST_MASK:

@@ -1,8 +1,9 @@
-"""Which keys a query sees, as data, so that a kernel can skip the others."""
+"""Which keys a query sees, and how strongly, as data, so that a kernel can skip the others."""
 
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 
 class AttentionMask(NamedTuple):
@@ -11,3 +12,9 @@ class AttentionMask(NamedTuple):
     window: int | None = None
     # [batch, queries] and [batch, keys]. A query sees only keys with its own id.
     segment_ids: tuple[jax.Array, jax.Array] | None = None
+    # No score's size reaches it.
+    soft_cap: float | None = None
+
+
+def soft_capped(x: jax.Array, cap: float | None) -> jax.Array:
+    return x if cap is None else cap * jnp.tanh(x.astype(jnp.float32) / cap)

@@ -43,6 +43,7 @@ def _call(
     kernel = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([visible] * q.shape[2]),
         block_sizes=splash.BlockSizes(**blocks),
+        attn_logits_soft_cap=mask.soft_cap,
         interpret=target.platform != "tpu",
     )
     segments = mask.segment_ids and splash.SegmentIds(*mask.segment_ids)

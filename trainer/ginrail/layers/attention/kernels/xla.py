@@ -14,7 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from ginrail.core.keys import bits_at, coordinates, stir
 from ginrail.layers.attention.gathered import MASK_VALUE
-from ginrail.layers.attention.kernels.mask import AttentionMask
+from ginrail.layers.attention.kernels.mask import AttentionMask, soft_capped
 from ginrail.layers.dropout import drop
 
 # With fewer blocks to a side, a causal mask would hide few of them whole.
@@ -30,6 +30,7 @@ class _Grid(NamedTuple):
     causal: bool
     window: int | None
     skips: bool
+    soft_cap: float | None
 
     def blocks(self) -> tuple[np.ndarray, np.ndarray]:
         """The row and the column of each block that has something to see."""
@@ -93,12 +94,12 @@ def attend(
     queries, keys = jax.tree.map(grouped, (_Queries(q, query_ids, noise), _Keys(k, v, key_ids)))
     sizes = length, k.shape[1]
     if length <= chunk_size:
-        grid = _Grid(*sizes, *sizes, mask.causal, mask.window, skips)
+        grid = _Grid(*sizes, *sizes, mask.causal, mask.window, skips, mask.soft_cap)
         weights = jax.nn.softmax(_scores(grid, (0, 0), queries, keys)[0])
         out = _dot("qk,kd->qd", _dropped(grid, 0, queries, rate, weights), keys.v).astype(v.dtype)
         return jnp.moveaxis(out, 3, 1).reshape(batch, length, heads, -1)
     rows, columns = (-(-size // max(LEAST_BLOCKS, -(-size // chunk_size))) for size in sizes)
-    grid = _Grid(*sizes, rows, columns, mask.causal, mask.window, skips)
+    grid = _Grid(*sizes, rows, columns, mask.causal, mask.window, skips, mask.soft_cap)
     out = _blockwise(grid, _in_blocks(queries, rows), _in_blocks(keys, columns), rate)
     return out.transpose(1, 0, 4, 2, 3, 5).reshape(batch, -1, heads, v.shape[-1])[:, :length]
 
@@ -148,6 +149,8 @@ def _with_tangent(grid: _Grid, inputs: Any, tangents: Any) -> tuple[jax.Array, j
         weights = jnp.exp(scores - peak) * (1 / total)
         d_scores = _dot("qd,kd->qk", block_of(d_q, row), seen.k)
         d_scores += _dot("qd,kd->qk", own.q, block_of(d_k, column))
+        if grid.soft_cap:
+            d_scores *= 1 - jnp.square(jnp.where(visible, scores, 0) / grid.soft_cap)
         d_weights = jnp.where(visible, weights, 0) * d_scores
         used, d_used = (_dropped(grid, column, own, rate, x) for x in (weights, d_weights))
         d_mixed = _dot("qk,kd->qd", d_used, seen.v) + _dot("qk,kd->qd", used, block_of(d_v, column))
@@ -161,7 +164,8 @@ def _with_tangent(grid: _Grid, inputs: Any, tangents: Any) -> tuple[jax.Array, j
 
 def _scores(grid: _Grid, place: Any, queries: _Queries, keys: _Keys) -> tuple[jax.Array, jax.Array]:
     visible = grid.visible(place[0], place[1], queries.ids, keys.ids)
-    return jnp.where(visible, _dot("qd,kd->qk", queries.q, keys.k), MASK_VALUE), visible
+    scores = soft_capped(_dot("qd,kd->qk", queries.q, keys.k), grid.soft_cap)
+    return jnp.where(visible, scores, MASK_VALUE), visible
 
 
 def _dropped(grid: _Grid, column: Any, queries: _Queries, rate: Any, x: jax.Array) -> jax.Array:
