@@ -19,6 +19,7 @@ from processes import Ended, timed, train
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS, PAIRS = 5, 2
+PROMPTS, GROUP, REPLY_TOKENS = 1, 8, 32
 WORDS = ["the", "of", "and", "water", "light", "stone", "runs", "over", "green", "small"]
 
 
@@ -34,6 +35,12 @@ def pairs(first: int, count: int) -> list[dict[str, Any]]:
         {k: [{"role": who, "content": text(n, next(seeds))}] for k, (who, n) in parts.items()}
         for _ in range(count)
     ]
+
+
+def questions(first: int, count: int) -> list[dict[str, Any]]:
+    """Their replies are nearly all cut short, so both sides sample as many tokens."""
+    asked = (f"Write a long story with these words: {text(16, first + n)}" for n in range(count))
+    return [{"prompt": [{"role": "user", "content": x}], "answer": "None"} for x in asked]
 
 
 def ours(config: str, rows: Any, *bindings: str) -> Ended:
@@ -86,6 +93,20 @@ def our_dpo() -> Ended:
 
 def their_dpo() -> dict[str, float]:
     return theirs("DPO", pairs, {}, per_device_train_batch_size=PAIRS)
+
+
+def our_grpo() -> Ended:
+    sizes = f"GRPO.group_size={GROUP}", f"GRPO.max_tokens={REPLY_TOKENS}"
+    return ours("grpo.gin", questions, f"Trainer.batch_size={PROMPTS}", *sizes)
+
+
+def their_grpo() -> dict[str, float]:
+    def exact_match(completions: Any, answer: Any, **_: Any) -> list[float]:
+        return [float(x[0]["content"] == y) for x, y in zip(completions, answer, strict=True)]
+
+    sizes = {"num_generations": GROUP, "max_completion_length": REPLY_TOKENS}
+    sizes["per_device_train_batch_size"] = PROMPTS * GROUP
+    return theirs("GRPO", questions, {"reward_funcs": exact_match}, **sizes)
 
 
 def main(python: str, rounds: str = "2", *jobs: str) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import signal
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,15 @@ import gin
 
 from ginrail.data.loading import indexed
 from ginrail.training import Callback, Run
+
+_is_broken = threading.Event()
+
+
+@gin.configurable
+def letters(reply: str, row: dict[str, Any]) -> float:
+    if _is_broken.is_set():
+        raise RuntimeError("A planted failure")
+    return sum(map(str.isalpha, reply))
 
 
 @gin.configurable
@@ -27,7 +37,9 @@ class Fault(Callback):
             print(f"Fault at {time.time()}", flush=True)
             if kind == "raise":
                 raise RuntimeError("A planted failure")
-            if kind.startswith("sleep"):
+            if kind == "reward":
+                _is_broken.set()
+            elif kind.startswith("sleep"):
                 time.sleep(float(kind.removeprefix("sleep")))
             else:
                 os.kill(os.getpid(), getattr(signal, kind))

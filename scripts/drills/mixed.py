@@ -1,4 +1,4 @@
-"""Faults of every kind, in a seeded order, to runs on a disk and in a bucket."""
+"""Faults of every kind, in a seeded order, to runs on a disk and in a bucket, and to GRPO."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from drills.bucket import Bucket
-from drills.processes import PACED, losses, saved_bytes, train, trainer
+from drills.processes import PACED, REWARDED, losses, saved_bytes, train, trainer, write_prompts
 
 ODD_NAMES = ["lr[0.01]", "thesis [old]", "a*b?", "back\\slash", "50%#1", os.fsdecode(b"caf\xe9")]
 SIGNALS = ["SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU"]
@@ -27,14 +27,7 @@ def run(scratch: Path, rng: random.Random, short: bool) -> Iterator[str]:
     script = 'ip link set lo up && ip address add 127.0.0.2/8 dev lo && exec "$@"'
     command = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
     command += ["sh", "-c", script, "sh"]
-    command += [
-        sys.executable,
-        "-m",
-        __name__,
-        str(scratch),
-        str(rng.random()),
-        "20" if short else "200",
-    ]
+    command += [sys.executable, "-m", __name__, str(scratch), str(rng.random()), str(int(short))]
     found = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
     yield from found.splitlines()
 
@@ -132,6 +125,13 @@ class Victim:
         self.process.ends(status)
         self.close_pipe()
 
+    def unbroken(self) -> "Victim":
+        """The same run, for no fault to reach."""
+        other, name = Victim(self.scratch, ""), f"unbroken {type(self).__name__}"
+        other.flags, other.folder = self.flags, str(self.scratch / name)
+        other.progress = self.scratch / f"{name}.progress"
+        return other
+
     def finish(self, steps: int) -> None:
         flags = [*self.flags, *trainer(steps=steps, checkpoint_every=steps), "--nojson"]
         self.progress.write_bytes(b"")
@@ -145,7 +145,7 @@ class Victim:
 class OnDisk(Victim):
     def __init__(self, scratch: Path, seed: str) -> None:
         super().__init__(scratch, seed)
-        self.disk, self.names = scratch / "disk", self.deck(ODD_NAMES)
+        self.disk, self.names = scratch / type(self).__name__, self.deck(ODD_NAMES)
         self.disk.mkdir()
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", self.disk], check=True)
         self.ending.append(self.full_disk)
@@ -181,7 +181,13 @@ class OnDisk(Victim):
         (self.disk / "filler").unlink()
 
     def copy(self) -> Path:
-        return Path(shutil.copytree(self.folder, self.scratch / "from disk"))
+        return Path(shutil.copytree(self.folder, f"{self.disk} copy"))
+
+
+class Rewarded(OnDisk):
+    def __init__(self, scratch: Path, seed: str) -> None:
+        super().__init__(scratch, seed)
+        self.flags = [REWARDED, f"--data={write_prompts(scratch)}"]
 
 
 class InBucket(Victim):
@@ -216,26 +222,27 @@ class InBucket(Victim):
         return self.scratch / "a run"
 
 
-def main(scratch: Path, seed: str, count: int) -> None:
+def main(scratch: Path, seed: str, short: bool) -> None:
     (scratch / "text.txt").write_text(" ".join(map(str, range(3000))))
     os.environ |= (bucket := Bucket()).env
-    victims = [OnDisk(scratch, f"{seed} disk"), InBucket(scratch, f"{seed} bucket", bucket)]
+    victims = [Rewarded(scratch, f"{seed} GRPO"), InBucket(scratch, f"{seed} bucket", bucket)]
+    victims += [] if short else [OnDisk(scratch, f"{seed} disk")]
 
-    def suffer(victim: Victim, share: float) -> None:
+    def suffer(victim: Victim, count: int) -> tuple[int, Path]:
         victim.suffer(1)
         for name, content in FOREIGN.items():
             victim.put(name, content)
-        victim.suffer(round(count * share))
+        victim.suffer(count)
+        steps, unbroken = victim.newest() + 10, victim.unbroken()
+        victim.finish(steps)
+        unbroken.finish(steps)
+        return steps, Path(unbroken.folder)
 
     with ThreadPoolExecutor() as pool:
-        list(pool.map(suffer, victims, [0.6, 0.4]))
-        steps = max(victim.newest() for victim in victims) + 10
-        unbroken = Victim(scratch, seed)
-        unbroken.folder = str(scratch / "unbroken")
-        list(pool.map(lambda victim: victim.finish(steps), [*victims, unbroken]))
+        ends = list(pool.map(suffer, victims, [12, 8] if short else [60, 80, 120]))
 
-    for victim in victims:
-        found, expected = victim.copy(), Path(unbroken.folder)
+    for victim, (steps, expected) in zip(victims, ends, strict=True):
+        found = victim.copy()
         assert saved_bytes(found, steps) == saved_bytes(expected, steps), "The weights differ."
         for split in ("train", "eval"):
             assert losses(found, split) == losses(expected, split), f"The {split} losses differ."
@@ -251,4 +258,4 @@ if __name__ == "__main__":
     from absl import logging
 
     logging.set_verbosity(logging.FATAL)
-    main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
+    main(Path(sys.argv[1]), sys.argv[2], sys.argv[3] == "1")

@@ -15,6 +15,7 @@ import numpy as np
 
 FAULTY = f"--config={Path(__file__).with_name('faulty.gin')}"
 PACED = f"--config={Path(__file__).with_name('paced.gin')}"
+REWARDED = f"--config={Path(__file__).with_name('rewarded.gin')}"
 COMMAND = sys.executable, "-m", "ginrail.cli.main"
 
 
@@ -84,6 +85,12 @@ def train_on_hosts(
 
 def trainer(**bindings: Any) -> list[str]:
     return [f"--gin.Trainer.{name}={value}" for name, value in bindings.items()]
+
+
+def write_prompts(folder: Path) -> Path:
+    records = ({"prompt": f"{n * n} + 1 =", "answer": n * n + 1} for n in range(100))
+    (file := folder / "prompts.jsonl").write_text("\n".join(map(json.dumps, records)))
+    return file
 
 
 def free_port() -> int:

@@ -30,6 +30,10 @@ SMALL = {
     "finetune_chat": ["--gin.BASE=hf:base", "--data=chats.jsonl", "--gin.SEQ_LEN=64"],
     "finetune_text": ["--gin.BASE=hf:base", TEXT, "--gin.SEQ_LEN=16"],
     "flow_images": [IDX, "--gin.ImageFlow.depth=1"],
+    "grpo": [
+        *("--gin.BASE=hf:base", "--data=chats.jsonl", "--gin.exact_match.column=completion"),
+        "--gin.GRPO.max_tokens=2",
+    ],
     "gru_lm": [TEXT, "--gin.GRU.features=16"],
     "lenet_bn": [IDX],
     "lstm_classify": ["--data=labelled", "--gin.LSTM.features=8", "--gin.VOCAB_SIZE=40"],
@@ -61,7 +65,7 @@ SMALL = {
 # Each has the model and the kind of data of another, or is trained by other tests.
 ALIKE = ["bench_r4k", "bench_t256", "decoder_tiny", "reformer_duplication", "reformer_enwik8"]
 ALIKE += ["reformer_duplication_1024", "reformer_fast", "reformer_tiny", "shakespeare_fast"]
-ALIKE += ["distill", "moe_tiny"]
+ALIKE += ["grpo", "distill", "moe_tiny"]
 
 
 def test_no_shipped_config_is_left_out():

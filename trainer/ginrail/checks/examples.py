@@ -36,6 +36,8 @@ class ExampleView:
 
     def parts(self, row: int) -> dict[str, str]:
         """Each of its arrays; or its conversations, as 'chat', 'chat 2' and so on."""
+        if self._spec.has_only_prompts and self._vocabulary:
+            return self._prompt(row, self._vocabulary)
         if not (self._spec.is_chat and self._vocabulary):
             return {name: self._shown(name, x[row]) for name, x in self.arrays.items()}
         tokens, *packed = (x[row] for x in self._batch.inputs)
@@ -72,6 +74,13 @@ class ExampleView:
             return f"{list(x.shape)} values {spread}"
         most = 24 if self._limit == CHARACTERS else self._limit
         return np.array2string(x, sys.maxsize, precision=3, threshold=most, edgeitems=10)
+
+    def _prompt(self, row: int, vocabulary: Vocabulary) -> dict[str, str]:
+        """With its record, unless the objective has prepared the batch."""
+        tokens, record = self._batch.inputs[0][row], self._batch.features.get("row")
+        length = len(np.trim_zeros(tokens != special_tokens_of(vocabulary).padding, "b"))
+        found = {"prompt": self._quoted(ChatFormat(vocabulary).decode(tokens[:length].tolist()))}
+        return found | ({} if record is None else {"row": self._shown("row", record[row])})
 
     def _as_chat(
         self, row: int, where: np.ndarray, mask: np.ndarray, vocabulary: Vocabulary

@@ -62,6 +62,8 @@ def _other_kind(run: str, flags: Sequence[str], path: str | None, trust_code: bo
         return None if any(isinstance(x, Needle) for x in options.eval_sets.values()) else kind
     if isinstance(data, Preferences) and not named and "rejected" in columns:
         return None
+    if spec_of(data).has_only_prompts and not named and kind == "Chat":
+        return None
     is_text = isinstance(data, Text) and (data.raw or plain(str(data.text_column)) in columns)
     # The user's own data set knows its own files.
     is_ours = type(data).__module__.startswith("ginrail.")

@@ -10,6 +10,7 @@ from ginrail.data.datasets.needle import Needle
 from ginrail.data.datasets.parallel_text import ParallelText
 from ginrail.data.datasets.pipelines import Pipeline
 from ginrail.data.datasets.preferences import Preferences
+from ginrail.data.datasets.prompts import Prompts
 from ginrail.data.datasets.synthetic import Copy, Duplication, Recall
 from ginrail.data.datasets.text import Text
 from ginrail.data.interface import Data, DataSpec
@@ -48,6 +49,7 @@ __all__ = [
     "Pipeline",
     "Preferences",
     "PretrainedTokenizer",
+    "Prompts",
     "Recall",
     "SentencePiece",
     "Source",

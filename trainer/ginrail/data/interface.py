@@ -39,6 +39,10 @@ class DataSpec:
     stages: Mapping[int, int] | None = None
 
     @property
+    def has_only_prompts(self) -> bool:
+        return self.task == "language modelling" and self.inputs == ("prompt",)
+
+    @property
     def is_packed(self) -> bool:
         return self.task == "language modelling" and "documents" in self.inputs
 

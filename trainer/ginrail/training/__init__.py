@@ -21,13 +21,16 @@ from ginrail.training.objectives.base import Companion, Objective
 from ginrail.training.objectives.current_model import CurrentModel
 from ginrail.training.objectives.distill import Distill
 from ginrail.training.objectives.dpo import DPO
+from ginrail.training.objectives.grpo import GRPO
 from ginrail.training.objectives.models import Models, StepModel
 from ginrail.training.open_run import OpenRun
+from ginrail.training.rewards import exact_match, final_number
 from ginrail.training.trackers.wandb import WandB
 from ginrail.training.trainer import Trainer
 
 __all__ = [
     "DPO",
+    "GRPO",
     "Callback",
     "Companion",
     "CurrentModel",
@@ -51,6 +54,8 @@ __all__ = [
     "bits_per_dim",
     "cross_entropy",
     "cross_entropy_with_z_loss",
+    "exact_match",
+    "final_number",
     "negative_log_likelihood",
     "smoothed_cross_entropy",
     "squared_error",

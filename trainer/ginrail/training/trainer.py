@@ -185,13 +185,14 @@ class Trainer(Options):
 
     def _update(self, loop: Loop, batch: Batch) -> None:
         record, model_state = loop.record, loop.state.rest.variables.state
+        # If this fails, the step hasn't begun.
+        if self.objective and not self.skips(record.step + 1):
+            shard = loop.steps.feeder.host_shard(record.bookmarks[-1].batch_size)
+            batch = loop.prepare(batch, loop.state.variables, record.step + 1, shard=shard)
         record.step += 1
         record.entries = self._nontrainable.entries(record.history, record.step)
         if self.skips(record.step):
             return
-        if self.objective:
-            shard = loop.steps.feeder.host_shard(record.bookmarks[-1].batch_size)
-            batch = loop.prepare(batch, loop.state.variables, record.step, shard=shard)
         loop.batch = batch
         controlled = {
             key: x if key.startswith(COMPANIONS) else self.update_model_state(key, x)

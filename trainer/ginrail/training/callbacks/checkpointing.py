@@ -15,6 +15,7 @@ from ginrail.parallel.messages import say
 from ginrail.runs.checkpoints import listing
 from ginrail.runs.checkpoints.storage import CheckpointWriter
 from ginrail.training.callbacks.base import Callback, Loop, Run
+from ginrail.training.rewards import RewardFailure
 from ginrail.training.step.stacked import lazily_unstacked
 
 
@@ -31,6 +32,8 @@ class Checkpointing(Callback):
         self._has_frozen = False
         # The last step that has a checkpoint, or must not get one.
         self._settled = 0
+        # By the step that ended last, from before the next one's batch was read.
+        self._bookmarks: dict[int, Any] = {}
 
     def save_and_wait(self, loop: Loop) -> None:
         if loop.is_started:
@@ -59,6 +62,7 @@ class Checkpointing(Callback):
 
     def before_step(self, run: Run) -> None:
         loop = run.loop
+        self._bookmarks = {run.step: loop.record.bookmarks}
         if (limit := loop.options.checkpoint_seconds) is None:
             self._is_overdue = lambda: False
         else:
@@ -83,6 +87,12 @@ class Checkpointing(Callback):
 
     def on_end(self, run: Run, failed: bool) -> None:
         loop = run.loop
+        if isinstance(loop.failure, RewardFailure):
+            loop.record.bookmarks = self._bookmarks.get(run.step, loop.record.bookmarks)
+            loop.should_stop = True
+            with loop.monitor.paused():
+                self.save_and_wait(loop)
+            loop.failure.add_note(f"Step {run.step} is saved.")
         # An exit would lose the save under way. After a failure, other hosts may never join it.
         if not failed or hosts.is_alone():
             self._writer.wait()

@@ -77,8 +77,11 @@ class Evaluation(Callback):
 
         if self._is_first and sets is loop.held_out:
             say("Compiling the evaluation step.")
-        self._is_first = False
+        self._is_first, loop.prepare.samples = False, []
         with contextlib.suppress(InterruptedError), loop.noting_shortage("Evaluation"):
-            return evaluate(loop.steps, loop.prepare, loop.state.averaged(), sets, until_signalled)
+            row = evaluate(loop.steps, loop.prepare, loop.state.averaged(), sets, until_signalled)
+            for index, text in enumerate(loop.prepare.samples if sets is loop.held_out else ()):
+                loop.call("on_sample", f"rollout/{index}", text)
+            return row
         loop.should_stop = True
         return None

@@ -55,6 +55,8 @@ class Objective:
     """
 
     features: ClassVar[Sequence[str]] = ()
+    # Whether `prepare` puts replies in the target, which then has a length of its own.
+    samples_targets: ClassVar[bool] = False
 
     @property
     def companions(self) -> Mapping[str, Companion | PretrainedLM]:

@@ -30,12 +30,14 @@ class CurrentModel(BoundModel):
     bring its own prompts. There `predict` and `log_probs` need the weights to fit one device.
 
     Args:
-        model, spec, artifacts: the Trainer's own. Only the Trainer makes a CurrentModel.
+        model, spec, artifacts, sequence_parts: the Trainer's own. Only the Trainer makes one.
     """
 
-    def __init__(self, model: Transformed, spec: DataSpec, artifacts: Artifacts) -> None:
+    def __init__(
+        self, model: Transformed, spec: DataSpec, artifacts: Artifacts, sequence_parts: int = 1
+    ) -> None:
         super().__init__(model)
-        self._spec = spec
+        self._spec, self.sequence_parts = spec, sequence_parts
         self._vocabulary = functools.cache(lambda: vocabulary_of(spec.tokenizer, artifacts, "It"))
         # With none, it gives zeros of the right shapes.
         self._weights: Variables | None = None
@@ -48,6 +50,21 @@ class CurrentModel(BoundModel):
         if place:
             other._seed = int(np.random.SeedSequence(place).generate_state(1, np.uint64)[0])
         return other
+
+    @property
+    def has_weights(self) -> bool:
+        """If not, it gives zeros, and only the shapes of what `prepare` makes will be used."""
+        return self._weights is not None
+
+    def of_all_hosts(self, value: Any) -> list[Any]:
+        """Each host's `value`, which JSON must be able to hold. They can so agree on a shape."""
+        if hosts.is_alone() or not self.has_weights:
+            return [value]
+        text = json.dumps(value).encode()
+        # A power of two, since each size is compiled.
+        size = 2 ** int(multihost_utils.process_allgather(np.int32(len(text))).max()).bit_length()
+        texts = multihost_utils.process_allgather(np.frombuffer(text.ljust(size), np.uint8))
+        return [json.loads(x.tobytes()) for x in texts]
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -105,16 +122,8 @@ class CurrentModel(BoundModel):
         if hosts.is_alone():
             return super()._completions(numbered, max_tokens, sampler)
         # The hosts decode one batch together. What several of them ask for is in it once.
-        different = map(json.loads, set(_of_all_hosts(json.dumps(numbered).encode())))
+        different = map(json.loads, set(self.of_all_hosts(json.dumps(numbered))))
         joint = sorted((number, tokens) for own in different for number, tokens in own)
         found = super()._completions(joint, max_tokens, sampler)
         by_prompt = {(n, *tokens): x for (n, tokens), x in zip(joint, found, strict=True)}
         return [by_prompt[n, *tokens] for n, tokens in numbered]
-
-
-def _of_all_hosts(text: bytes) -> list[bytes]:
-    """Each one's, with spaces after it."""
-    # A power of two, since each size is compiled.
-    size = 2 ** int(multihost_utils.process_allgather(np.int32(len(text))).max()).bit_length()
-    texts = multihost_utils.process_allgather(np.frombuffer(text.ljust(size), np.uint8))
-    return [x.tobytes() for x in texts]

@@ -39,24 +39,28 @@ class StepModel:
     """
 
     def __init__(self, layer: Layer, chunk_size: int, call: Caller) -> None:
-        self._layer, self.chunk_size, self._call = layer, chunk_size, call
+        self.layer, self.chunk_size, self._call = layer, chunk_size, call
+
+    def with_layer(self, layer: Layer) -> "StepModel":
+        # Another form of the model, with the same weights.
+        return StepModel(layer, self.chunk_size, self._call)
 
     def __call__(self, *inputs: Any) -> Any:
-        require_splittable(self._layer)
-        return self._call(Scope(), self._layer, *inputs)
+        require_splittable(self.layer)
+        return self._call(Scope(), self.layer, *inputs)
 
     def features_and_head(self, *inputs: Any) -> tuple[Any, Layer]:
         """The model in two parts, so that `scan_chunks` can take its logits a chunk at a time. The
         head of a model that has none changes nothing."""
-        require_splittable(self._layer)
+        require_splittable(self.layer)
         scope = Scope()
-        features, head = self._call(scope, features_and_head, self._layer, *inputs)
+        features, head = self._call(scope, features_and_head, self.layer, *inputs)
 
         def called(x: Any) -> Any:
             return self._call(copy.deepcopy(scope), head, x)
 
         # Another's head may go on to compare its logits, as a softmax does.
-        author = getattr(getattr(self._layer, "features_and_head", None), "__module__", "")
+        author = getattr(getattr(self.layer, "features_and_head", None), "__module__", "")
         return features, sliceable(called) if is_our_module(author) else called
 
     def log_probs(self, inputs: Sequence[Any], targets: jax.Array) -> jax.Array:
@@ -69,7 +73,7 @@ class StepModel:
     def totals(self, batch: Batch, metrics: Mapping[str, Metric]) -> dict[str, Total]:
         """Applies each loss or metric to the output for `batch`, in chunks where it can. A gradient
         flows through the one named `'loss'` alone."""
-        has_chunks = isinstance(self._layer, HasHead) and batch.target.ndim > 1
+        has_chunks = isinstance(self.layer, HasHead) and batch.target.ndim > 1
         for metric in metrics.values():
             require_splittable(metric)
         if not has_chunks or not all(map(is_splittable, metrics.values())):

@@ -14,6 +14,8 @@ from ginrail.data.tokenizers import Artifacts
 from ginrail.training.objectives.current_model import CurrentModel
 from ginrail.training.options import Options
 
+_SAMPLES = 4
+
 
 class Preparation:
     """Gives the objective its features, and its turn before each step."""
@@ -21,11 +23,28 @@ class Preparation:
     def __init__(self, options: Options, artifacts: Artifacts, shard: HostShard) -> None:
         self._objective, self.seed, self.shard = options.objective, options.seed, shard
         self.features: Sequence[str] = options.objective.features if options.objective else ()
+        self._samples_targets = options.objective and options.objective.samples_targets
+        self._has_only_prompts = spec_of(options.data).has_only_prompts
         model = transform(options.model, options.precision)
-        self.model = CurrentModel(model, spec_of(options.data), artifacts)
+        self.model = CurrentModel(
+            model, spec_of(options.data), artifacts, options.sequence_parallel
+        )
+        # Texts to log, from the first held-out batch since this was emptied.
+        self.samples: list[str] = []
+        if self._samples_targets and options.metrics:
+            raise UsageError(
+                f"Trainer.metrics has no targets to score under {type(self._objective).__name__}. "
+                "Set it to {}. To log a figure of the replies, add a reward with the weight 0."
+            )
 
     def first_batch(self, splits: Splits, seed: int) -> Batch:
         """Of training, for its shapes."""
+        if self._objective is None and self._has_only_prompts:
+            raise UsageError("Prompts has no replies to learn. Set Trainer.objective = @GRPO().")
+        if self._samples_targets and not self._has_only_prompts:
+            raise UsageError(
+                "The objective samples its own replies. Set Trainer.data = @Prompts()."
+            )
         batch, _ = next(training_batches(splits, self.shard, seed, Position(), self.features))
         return self(batch)
 
@@ -52,7 +71,10 @@ class Preparation:
             raise UsageError(f"{name}.prepare must return a Batch, as `batch._replace(...)` does.")
         inputs = tuple(map(np.asarray, given.inputs))
         features = {key: np.asarray(x) for key, x in given.features.items()}
-        # Texts are for `prepare` alone.
+        if weights is not None and not step and not self.samples and "sample" in features:
+            is_real = np.reshape(given.mask, (len(rows), -1)).any(1)
+            self.samples = list(map(str, features["sample"][is_real][:_SAMPLES]))
+        # Texts go no further.
         features = {key: x for key, x in features.items() if x.dtype.kind not in "OSU"}
         batch = checked_batch(inputs, np.asarray(given.target), np.asarray(given.mask), features)
         if any(x.shape[:1] != rows.shape for x in (*inputs, batch.target, *features.values())):

@@ -22,6 +22,7 @@ from ginrail.runs.record import digests
 from ginrail.training.metrics import Metric
 from ginrail.training.nontrainable import Nontrainable
 from ginrail.training.objectives.base import Objective
+from ginrail.training.objectives.grpo import GRPO
 from ginrail.training.objectives.preparing import Preparation
 from ginrail.training.options import Options
 from ginrail.training.settings import modules_of
@@ -110,14 +111,17 @@ def of_training(options: Options, splits: Splits) -> dict[str, str]:
         return fingerprint([list(entries([], step).values()) for step in steps])
 
     prepares = options.objective and type(options.objective).prepare is not Objective.prepare
+    rewards = options.objective.reward if isinstance(options.objective, GRPO) else None
+    objective = type(options.objective) if rewards else options.objective
     return _of_parts(
         {
             "the loss or its gradient": (
-                [options.model, options.loss, options.objective],
+                [options.model, options.loss, objective],
                 lambda: scores({}),
             ),
             # Plain Python has no digest.
-            "the objective's `prepare`": (options.objective if prepares else None, lambda: ""),
+            "the objective's `prepare`": (objective if prepares else None, lambda: ""),
+            "the reward": (rewards, lambda: ""),
             METRICS: (options.metrics, lambda: scores(options.metrics)),
             "the optimizer": (options.optimizer, update),
             "the schedule": (options.schedule, schedule),

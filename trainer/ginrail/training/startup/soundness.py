@@ -69,7 +69,8 @@ def require_later_stages(
 def workload_of(options: Options, steps: CompiledSteps, batch: Batch) -> Workload:
     sequences = [x for x in batch.features.values() if x.ndim > 1]
     lengths = {x.shape[1:2] for x in (*batch.inputs, batch.target, *sequences)}
-    if options.sequence_parallel > 1 and (len(lengths) > 1 or not min(lengths)):
+    is_uneven = len(lengths) > 1 and not (options.objective and options.objective.samples_targets)
+    if options.sequence_parallel > 1 and (is_uneven or not min(lengths)):
         raise UsageError(
             "Trainer.sequence_parallel needs inputs and targets of [batch, length, ...], all "
             "of one length. Set it to 1."

@@ -48,12 +48,14 @@ class Request:
         offered = {"tools": list(tools)} | prompt.conversation
         return replace(prompt, conversation=offered, is_chat=True)
 
-    def tokens(self, vocabulary: Vocabulary) -> list[int]:
+    def tokens(self, vocabulary: Vocabulary, is_dated: bool = True) -> list[int]:
+        """Unless it `is_dated`, a template isn't told the day, so that training repeats itself."""
         if not self.is_chat:
             # An empty text stands for the start of a line.
             return prompt_tokens(vocabulary, self.conversation["messages"][0]["content"] or "\n")
-        chat, today = ChatFormat(vocabulary), datetime.datetime.now().strftime
-        render = functools.partial(chat.render, add_generation_prompt=True, strftime_now=today)
+        chat = ChatFormat(vocabulary)
+        today = {"strftime_now": datetime.datetime.now().strftime} if is_dated else {}
+        render = functools.partial(chat.render, add_generation_prompt=True, **today)
         try:
             spelt = self.conversation if chat.is_default else as_prompt(self.conversation, render)
             return chat.encode(render(**spelt))
