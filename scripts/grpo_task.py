@@ -30,10 +30,11 @@ KINDS = {
     "person": "mother father king doctor teacher child girl boy",
 }
 # Without an example, the model almost never answers in one word, and so earns nothing.
-OPENING = [("system", "Pick one."), ("user", "rain iron sofa. Which metal?"), ("assistant", "iron")]
+OPENING = [("system", "Pick one."), ("user", "metal: rain iron sofa"), ("assistant", "iron")]
 SIZES = {"train": 8000, "valid": 64, "test": 500}
 BINDINGS = [
     "STEPS=400",
+    "Trainer.batch_size=4",
     f"GRPO.max_tokens={MAX_TOKENS}",
     "MultifactorSchedule.constant=0.0003",
 ]
@@ -45,7 +46,7 @@ def records() -> dict[str, list[dict[str, Any]]]:
     while len(found) < sum(SIZES.values()):
         kinds = rng.sample(list(KINDS), 6)
         words, right = [rng.choice(KINDS[x].split()) for x in kinds], rng.randrange(6)
-        turns = [*OPENING, ("user", f"{' '.join(words)}. Which {kinds[right]}?")]
+        turns = [*OPENING, ("user", f"{kinds[right]}: {' '.join(words)}")]
         prompt = [{"role": role, "content": text} for role, text in turns]
         found[frozenset(words)] = {"prompt": prompt, "answer": words[right]}
     rest = iter(found.values())

@@ -154,7 +154,7 @@ LEARNT = replace(SMALL, n_layers=1, positions=LearntPositions(12), rotary=False)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [WINDOWS, LEARNT], ids=["one prompt a group", "one a reply"])
+@pytest.mark.parametrize("model", [pytest.param(WINDOWS, marks=pytest.mark.release), LEARNT])
 def test_the_gradient_is_that_of_each_reply_alone_after_its_prompt(model):
     objective, batch = objective_and_batch(temperature=0.7)
     steps = steps_of(model, batch, DATA, objective=objective, optimizer=SGD(1.0, 0.0))
@@ -183,13 +183,10 @@ NOISY = {"dropout": 0.1, "attention": DotProductAttention(dropout=0.2), "n_layer
 
 
 @pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(
     "model",
-    [
-        replace(SMALL, **NOISY),
-        pytest.param(replace(LEARNT, **NOISY), marks=pytest.mark.release),
-        pytest.param(replace(SMALL, feed_forward=Experts(4, 8)), marks=pytest.mark.release),
-    ],
+    [replace(SMALL, **NOISY), replace(LEARNT, **NOISY), replace(SMALL, feed_forward=Experts(4, 8))],
 )
 def test_a_mesh_gives_the_steps_of_one_device(devices, model):
     objective, batch = objective_and_batch(2, beta=0.5)
