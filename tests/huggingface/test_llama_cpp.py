@@ -67,6 +67,8 @@ def test_a_published_tokenizer_gets_its_scores_back_or_is_left_to_the_converter(
         (LLAMA, ByteLevelBPE(300), ["nearest SentencePiece"]),
         (replace(LLAMA, activation="relu"), Bytes(), ["silu, not relu"]),
         (replace(LLAMA, attention=LocalAttention(4)), Bytes(), ["window"]),
+        (replace(LLAMA, rotary=False), Bytes(), ["every fourth"]),
+        (replace(LLAMA, rotary=[True, True, True, False], n_layers=4), Bytes(), []),
         (replace(GPT2, d_ff=24), Bytes(), ["4 times d_model", "published tokenizer"]),
     ],
 )

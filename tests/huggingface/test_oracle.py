@@ -15,6 +15,7 @@ from ginrail.core import transform
 from ginrail.data import Characters, HostShard, Text
 from ginrail.data.loading.batches import Position, training_batches
 from ginrail.decoding import Sampler
+from ginrail.huggingface.architecture import architecture_of
 from ginrail.huggingface.exporting_adapters import adapter_files
 from ginrail.huggingface.families import model_of
 from ginrail.huggingface.importing import fetch_config
@@ -124,6 +125,10 @@ def test_a_tiny_model_of_each_family_goes_in_and_out(tmp_path, case):
     theirs, ours = saved(tmp_path / "in", case), load(f"hf:{tmp_path}/in")
     tokens = np.random.default_rng(0).integers(300, size=(1, 2048 if ours.context == 2048 else 37))
     assert_same_logits(ours, theirs, tokens)
+    # As given here, many settings have transformers 4's spelling, or are left to their defaults.
+    given = {"model_type": CASES[case][0], **CASES[case][1]}
+    stored = fetch_config(f"hf:{tmp_path}/in").config
+    assert architecture_of(model_of(case, given)) == architecture_of(model_of(case, stored))
     ours.export(tmp_path / "out", "hf")
     again = opened(tmp_path / "out")
     assert again.config.model_type == theirs.config.get_text_config().model_type

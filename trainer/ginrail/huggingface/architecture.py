@@ -26,10 +26,8 @@ def architecture_of(model: DecoderLM) -> dict[str, Any]:
     found["rotary"] = one_or_all([x and _plain_rotary(x) for x in rotaries_of(model)])
     found["feed_forward"] = one_or_all(list(map(_plain_experts, by_layer(model, "feed_forward"))))
     found["embedding_scale"] = _rounded(model.embedding_scale)
-    if _rounded((model.attention_scale or 0) ** 2 * found["d_head"]) in (0, 1):
-        found["attention_scale"] = None
-    else:
-        found["attention_scale"] = _rounded(found["attention_scale"])
+    scale = _rounded(model.attention_scale or 0)
+    found["attention_scale"] = None if scale in (0, _rounded(found["d_head"] ** -0.5)) else scale
     if isinstance(model.positions, LearntPositions):
         found["positions"] = LearntPositions(model.positions.max_len)
     if all(map(_is_exact, by_layer(model, "attention"))):
@@ -42,7 +40,7 @@ def architecture_of(model: DecoderLM) -> dict[str, Any]:
 
 
 def head_size_of(model: DecoderLM) -> int:
-    return model.d_head or model.d_model // model.n_heads
+    return model.d_head or max(1, model.d_model // model.n_heads)
 
 
 def windows_of(model: DecoderLM) -> list[int | None]:
@@ -89,5 +87,5 @@ def _plain_experts(layer: Any) -> Any:
 
 
 def _rounded(x: float) -> float:
-    """So that a root may be written to six digits."""
-    return float(f"{x:.5g}")
+    """So that a config may spell out a root."""
+    return float(f"{x:.6g}")

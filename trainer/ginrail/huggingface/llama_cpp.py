@@ -10,9 +10,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ginrail.data.tokenizers.bundle import PIECES, TOKENIZER
-from ginrail.huggingface.architecture import windows_of
+from ginrail.huggingface.architecture import rotaries_of, windows_of
 from ginrail.huggingface.families import model_of
 from ginrail_models import DecoderLM
+from ginrail_models.blocks import by_layer
 
 _SPACE = "\u2581"
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -61,11 +62,16 @@ def _tokenizer_limits(files: Mapping[str, bytes], model_type: str) -> Iterator[s
 
 def _model_limits(model: DecoderLM, model_type: str) -> Iterator[str]:
     """Its converter passes over these settings without a word."""
-    usual = {"gpt2": "gelu", **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3"], "silu")}
+    like_llama = "llama", "mistral", "mixtral", "olmo2", "qwen2", "qwen3", "qwen3_moe", "smollm3"
+    usual = {"gpt2": "gelu", **dict.fromkeys(like_llama, "silu")}
     if model_type not in usual:
         return
-    if not model.activation.endswith(usual[model_type]):
-        yield f"computes {usual[model_type]}, not {model.activation}, so its text will be wrong"
+    activation = getattr(by_layer(model, "feed_forward")[0], "activation", model.activation)
+    if not activation.endswith(usual[model_type]):
+        yield f"computes {usual[model_type]}, not {activation}, so its text will be wrong"
+    usual_turns = all(bool(x) == (i % 4 < 3) for i, x in enumerate(rotaries_of(model)))
+    if model_type == "smollm3" and not usual_turns:
+        yield "leaves rotary positions out of just every fourth layer, so its text will be wrong"
     if window := min(filter(None, windows_of(model)), default=None):
         yield f"ignores the attention's window, so its text will be wrong after {window} tokens"
     if model_type == "gpt2" and model.d_ff != 4 * model.d_model:

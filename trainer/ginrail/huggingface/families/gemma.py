@@ -115,7 +115,7 @@ class Gemma3Text(Gemma2):
         return full | {"rope_parameters": both, "rope_local_base_freq": local["rope_theta"]}
 
     def _own_options(self, settings: ConfigReader) -> dict[str, Any]:
-        settings.require(_ATTENTION_CAP, None)  # transformers would leave it out, and others not.
+        settings.require(_ATTENTION_CAP, None)  # transformers ignores it, and others don't.
         return super()._own_options(settings) | {"qk_norm": True}
 
     def _own_config(self, model: DecoderLM) -> dict[str, Any]:

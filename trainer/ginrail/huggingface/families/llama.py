@@ -146,7 +146,8 @@ class SmolLM3(Llama):
 
     def _turning(self, settings: ConfigReader) -> list[int]:
         """Despite its name, `no_rope_layers` has a 1 for each layer with rotary positions."""
-        count, period = map(settings.size, ["num_hidden_layers", "no_rope_layer_interval"], [0, 4])
+        count = settings.size("num_hidden_layers")
+        period = settings.size("no_rope_layer_interval", 4)
         found = settings.get("no_rope_layers") or [(i + 1) % period for i in range(count)]
         if len(found) < count:
             raise settings.refusal("no_rope_layers", found)

@@ -15,11 +15,11 @@ _SCALINGS = {"default": "none"} | dict.fromkeys(["longrope", "su", "yarn"], "lon
 class Phi3(Mistral):
     model_type, architecture = "phi3", "Phi3ForCausalLM"
     modules: ClassVar = Llama.modules | {
-        **{
-            f"blocks/N/attention/{x}": "layers.N.self_attn.qkv_proj"
-            for x in ("query", "key", "value")
-        },
-        **{f"blocks/N/feed_forward/{x}": "layers.N.mlp.gate_up_proj" for x in ("gate", "up")},
+        "blocks/N/attention/query": "layers.N.self_attn.qkv_proj",
+        "blocks/N/attention/key": "layers.N.self_attn.qkv_proj",
+        "blocks/N/attention/value": "layers.N.self_attn.qkv_proj",
+        "blocks/N/feed_forward/gate": "layers.N.mlp.gate_up_proj",
+        "blocks/N/feed_forward/up": "layers.N.mlp.gate_up_proj",
     }
     defaults: ClassVar = {"rms_norm_eps": 1e-5, rope.CONTEXT: 4096, rope.ORIGINAL: 4096}
 
