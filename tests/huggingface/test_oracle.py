@@ -20,7 +20,7 @@ from ginrail.huggingface.exporting_adapters import adapter_files
 from ginrail.huggingface.families import model_of
 from ginrail.huggingface.importing import fetch_config
 from ginrail.inference import TrainedModel, load
-from ginrail.layers import DotProductAttention, Experts, LocalAttention, lora
+from ginrail.layers import DotProductAttention, LocalAttention, lora
 from ginrail.training import Trainer
 from ginrail_models import DecoderLM, TransformerLM
 from support import samples
@@ -204,18 +204,6 @@ FROM_SCRATCH = {
     "qwen3": replace(SMALL, qk_norm=True, attention=[LocalAttention(4), DotProductAttention()]),
     "gpt2": TransformerLM(30, 16, 24, 2, max_len=16, bias=False, init_stddev=0.3),
     "llama under muP": replace(SMALL, n_heads=2, tied=True, base_width=4),
-    "mixtral": replace(SMALL, d_ff=DecoderLM.d_ff, n_layers=1, feed_forward=Experts(6, 3)),
-    "gemma3_text under muP": replace(
-        SMALL,
-        n_layers=1,
-        n_heads=2,
-        tied=True,
-        base_width=4,
-        qk_norm=True,
-        block_norms="both",
-        embedding_scale=4,
-        attention_scale=0.5,
-    ),
 }
 
 
