@@ -15,9 +15,14 @@ STEPS, DEVICES, SAMPLED = 20, 8, 4
 CONFIGS = {
     "decoder_tiny": ["--config=decoder_tiny.gin"],
     "reformer_tiny": ["--config=reformer_tiny.gin", "--gin.ReformerLM.n_heads=8"],
+    "moe_tiny": ["--config=moe_tiny.gin"],
 }
-# For 2 hosts of 2 devices. In the first a sequence spans the hosts, and in the second each layer.
-SPANNING = [{"sequence_parallel": 2, "tensor_parallel": 2, "sharded": True}, {"tensor_parallel": 4}]
+# For 2 hosts of 2 devices. What spans the hosts is a sequence, then each layer, then the experts.
+SPANNING = [
+    {"sequence_parallel": 2, "tensor_parallel": 2, "sharded": True},
+    {"tensor_parallel": 4},
+    {"expert_parallel": 2, "tensor_parallel": 2, "sharded": True},
+]
 
 
 def run(scratch: Path, rng: random.Random, short: bool) -> Iterator[str]:
@@ -33,7 +38,7 @@ def run(scratch: Path, rng: random.Random, short: bool) -> Iterator[str]:
 
         folder, mix = scratch / f"{name}-moved", rng.choice(list(_mixes()))
         for index, mesh in enumerate(SPANNING[:1] if short else SPANNING, 1):
-            spanning = trainer(steps=5 * index, **mesh)
+            spanning = trainer(steps=4 * index, **mesh)
             for host in train_on_hosts(folder, *flags, *spanning, envs=[{}, {}], devices=2):
                 host.ends(0)
         train(folder, *flags, *trainer(steps=14)).ends(0)

@@ -9,13 +9,17 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from drills.processes import train_on_hosts
+from drills.processes import train_on_hosts, trainer
+from ginrail.base.params import info_of
 from ginrail.core import Variables, transform
 from ginrail.core.shards import Stacked
 from ginrail.decoding.cached import Cached
 from ginrail.decoding.drawing import Rows, Rule
 from ginrail.decoding.placement import with_layers_as_views
 from ginrail.inference import load
+from ginrail.layers import Experts
+from ginrail.parallel.layouts import OnMesh
+from ginrail.parallel.mesh import MeshShape
 from ginrail.runs import stored
 from ginrail_models import DecoderLM
 from support.checks import KEY, normal
@@ -23,7 +27,7 @@ from support.commands import CASES, command
 from support.pretrained import write_llama
 from support.sandbox import with_no_route_out
 
-DEVICES = jax.devices()
+DEVICES, TOKEN = jax.devices(), np.zeros((1, 1), np.int32)
 OBJECTIVE = """
 import json, os
 import gin, jax
@@ -90,20 +94,59 @@ def test_two_hosts_with_sharded_weights_draw_what_one_device_does(tmp_path, monk
     assert one == two != b""
 
 
+def loop_of(model, variables, batch):
+    cached, zeros = Cached(model, 8), np.zeros(batch, np.int32)
+    rows = Rows(np.zeros((batch, 2), np.uint32), zeros, zeros, zeros != 0, None)
+    cache, rule = cached.start.eval_shape(variables, batch), Rule(None, None, None, zeros[:0], None)
+    return cached.draw.lower(variables, cache, rule, rows, 1).compile()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [MeshShape(1, 1), MeshShape(1, 2, expert=2)])
+def test_a_token_neither_copies_nor_moves_all_of_a_layer_s_experts(shape, optimised):
+    layer = Experts(96, 256, 2)
+    model = transform(DecoderLM(16, 32, n_layers=2, n_heads=2, feed_forward=layer), "bfloat16")
+    shapes = jax.eval_shape(model.init, KEY, TOKEN)
+    layout, params = OnMesh(DEVICES[: np.prod(shape)], shape, True), dict(shapes.params)
+    for path in [path for path in params if path.startswith("blocks/0/")]:  # As a step holds them.
+        other = path.replace("/0/", "/1/")
+        x = jax.ShapeDtypeStruct((2, *params.pop(other).shape), np.float32)
+        cut = layout.sharding(x, info_of(shapes.constants, path).axes, stacked=True)
+        params[path] = Stacked(x.update(sharding=cut), (path, other))
+    loop = loop_of(model, replace(shapes, params=params), 1)
+    # A device's part of one of a layer's three weights would be four times as much, or more.
+    assert loop.memory_analysis().temp_size_in_bytes < 256 * 32 * 96 * 4 / 16
+
+
+@pytest.mark.slow
+@pytest.mark.release
+def test_a_stored_run_samples_on_its_own_mesh_what_one_device_does(tmp_path, devices):
+    flags = trainer(steps=2, eval_examples=16, tensor_parallel=2, expert_parallel=2)
+    flags += ["--gin.SEQ_LEN=16", "--gin.Normal.stddev=0.5", "--gin.output/Normal.stddev=0.5"]
+    flags += [f"--data={CASES / 'prose.txt'}", f"--output_dir={tmp_path}", "--json"]
+    devices(4)
+    command("train", "--config=moe_tiny.gin", *flags)
+
+    def sampled(count, part):
+        devices(count)
+        model = load(tmp_path)
+        up = model.variables.params["blocks/0/feed_forward/layer/up/kernel"]
+        assert up.sharding.shard_shape(up.shape) == part
+        # Row by row, and then so many rows at once that they take the batched products.
+        return model.generate(["one", "three"], 6), model.generate(list("abcdefgh"), 6)
+
+    expected = sampled(1, (8, 64, 64))
+    assert sampled(4, (4, 64, 32)) == expected and len(set(expected[1])) > 1
+
+
 @pytest.mark.slow
 @pytest.mark.xfail(jax.__version_info__ < (0, 11), reason="Its XLA gathers all layers at once.")
 @pytest.mark.parametrize("batch", [1, 4])
 def test_the_loop_holds_no_gathered_copy_of_sharded_weights(batch, optimised):
     model, mesh = transform(DecoderLM(64, 128, 256, 8, 2)), Mesh(np.array(DEVICES), ("shard",))
-    cached, shapes = Cached(model, 8), jax.eval_shape(model.init, KEY, np.zeros((1, 1), np.int32))
-    cut = NamedSharding(mesh, P("shard"))
-    variables = replace(
-        shapes, params={k: x.update(sharding=cut) for k, x in shapes.params.items()}
-    )
-    cache, zeros = cached.start.eval_shape(shapes, batch), np.zeros(batch, np.int32)
-    rows = Rows(np.zeros((batch, 2), np.uint32), zeros, zeros, zeros != 0, None)
-    rule = Rule(None, None, None, zeros[:0], None)
-    loop = cached.draw.lower(variables, cache, rule, rows, 1).compile()
+    shapes, cut = jax.eval_shape(model.init, KEY, TOKEN), NamedSharding(mesh, P("shard"))
+    params = {k: x.update(sharding=cut) for k, x in shapes.params.items()}
+    loop = loop_of(model, replace(shapes, params=params), batch)
     whole = sum(4 * x.size for x in shapes.params.values())
     assert loop.memory_analysis().temp_size_in_bytes < whole / 4
     keys = loop.output_shardings[2].state["blocks/0/attention/keys"]

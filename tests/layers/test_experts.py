@@ -1,6 +1,8 @@
 """The layer of experts, against plain versions that run every expert on every token."""
 
+import re
 from dataclasses import replace
+from importlib.util import find_spec
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +20,7 @@ from ginrail.layers.attention.kernels.fitting import Target
 from ginrail.layers.experts.dispatch import Dispatch
 from ginrail.layers.experts.grouped import Tokens, run_experts
 from ginrail.layers.lora import LoRA, install, merged
+from ginrail.parallel.topologies import named_topology
 from ginrail.training.step.flops import count_flops
 from ginrail_models import DecoderLM
 from support.checks import KEY, assert_close, normal, random_like, slow
@@ -125,6 +128,23 @@ def test_at_qwen3_s_size_no_platform_computes_or_copies_the_other_experts(platfo
     # The loops over tiles are given one expert's weights, so they slice none.
     inner = [loop for depth, loop in loops_in(traced.jaxpr.jaxpr) if depth]
     assert len(inner) == 2 and max(x.aval.ndim for loop in inner for x in loop.invars) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.release
+@pytest.mark.skipif(not find_spec("jax_cuda13_plugin"), reason="needs ginrail[cuda13]")
+def test_compiled_for_an_h100_each_expert_has_only_its_own_rows(optimised):
+    placed = jax.NamedSharding(jax.sharding.Mesh(named_topology("h100:1x1").devices, "x"), jax.P())
+    model = transform(on("gpu", Experts(768, 128, 8)), "bfloat16")
+    x = jax.ShapeDtypeStruct((4, 4096, 2048), "bfloat16")
+    given = jax.eval_shape(model.init, KEY, x), x
+    both = jax.grad(lambda own, x: jnp.square(model.apply(own, None, x)[0]).sum(), (0, 1))
+    compiled = jax.jit(both, in_shardings=placed).lower(*given).compile()
+    shapes = re.findall(r"= \(?bf16\[([\d,]+)\].*(?: dot\(|__cublas)", compiled.as_text())
+    # An even share is 1,024 rows. The others are the weights' gradients.
+    assert {x.split(",")[1] for x in shapes if x.startswith("128,")} == {"1280", "768", "2048"}
+    assert not re.search(r"\[128,\d{3,},\d{3,}\]\S* copy\(", compiled.as_text())
+    assert compiled.memory_analysis().temp_size_in_bytes < 3 * 2**30
 
 
 @pytest.mark.slow

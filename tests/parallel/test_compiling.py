@@ -27,7 +27,7 @@ def as_on_gpus(monkeypatch, devices):
     devices(2)
     known = compiler_options._DEFAULTS
     monkeypatch.setitem(known, "cpu", known["gpu"] | known["tpu"])
-    return lambda: OnMesh(jax.devices(), MeshShape(1, 2, 1), True).compiler_options
+    return lambda: OnMesh(jax.devices(), MeshShape(1, 2), True).compiler_options
 
 
 def test_only_options_that_the_compiler_takes_are_given(as_on_gpus):

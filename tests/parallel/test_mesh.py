@@ -11,11 +11,11 @@ import pytest
 
 from drills.processes import losses, rows
 from ginrail import UsageError
-from ginrail.base.axes import REPLICA, SEQUENCE, TENSOR, Divided
+from ginrail.base.axes import EXPERT, REPLICA, SEQUENCE, TENSOR, Divided
 from ginrail.config import load_config
 from ginrail.core import child, splittable
 from ginrail.data import Duplication
-from ginrail.layers import Dense, Embedding
+from ginrail.layers import Dense, Embedding, Experts
 from ginrail.parallel import hardware, mesh
 from ginrail.parallel.mesh import Workload
 from ginrail.training import Trainer, cross_entropy
@@ -109,6 +109,10 @@ def own_model(tokens):
             {"tensor_parallel": 4, "sequence_parallel": 1, "model": DecoderLM(128, 8, 6, 1)},
             "6 hidden units. The nearest that fits is --gin.Trainer.tensor_parallel=2",
         ),
+        (
+            {"expert_parallel": 2, "model": DecoderLM(n_layers=1, feed_forward=Experts(4, 3))},
+            "doesn't divide 3 experts. The nearest that fits is --gin.Trainer.expert_parallel=1",
+        ),
         ({"batch_size": 3}, r"2 group\(s\) of 2 devices.*batch_size=4"),
         ({"sharded": True, "replicas": 3}, "replicas is 3.* nearest .*replicas=2"),
         ({"replicas": 2}, "Set Trainer.sharded = True"),
@@ -131,19 +135,21 @@ def test_what_cannot_be_divided_is_refused_before_anything_is_written(
 @pytest.mark.parametrize("seed", range(20))
 def test_the_nearest_mesh_always_fits(seed):
     rng = np.random.default_rng(seed)
-    heads, hidden = map(int, rng.integers(1, 17, 2))
+    heads, hidden, experts = map(int, rng.integers(1, 17, 3))
     sizes = Divided(heads, "heads", (SEQUENCE, TENSOR)), Divided(hidden, "units", (TENSOR,))
+    sizes += (Divided(experts, "experts", (EXPERT,)),)
     workload = Workload(*map(int, rng.integers(1, [25, 40, 3, 50])), sizes)
-    replicas, sequence, tensor = int(rng.integers(1, 5)), *rng.permutation([29, 2]).tolist()
+    wanted = int(rng.integers(1, 5)), *rng.permutation([29, 2, 4]).tolist()
+    wanted = dict(zip((REPLICA, EXPERT, SEQUENCE, TENSOR), wanted, strict=True))
     with pytest.raises(UsageError) as error:
-        workload.require_divided({REPLICA: replicas, SEQUENCE: sequence, TENSOR: tensor})
-    asked = {"replicas": replicas, "sequence_parallel": sequence, "tensor_parallel": tensor}
-    asked["batch_size"] = workload.batch_size
+        workload.require_divided(wanted)
+    asked = {mesh.OPTIONS[x]: n for x, n in wanted.items()} | {"batch_size": workload.batch_size}
     asked |= {k: int(x) for k, x in re.findall(r"--gin\.Trainer\.(\w+)=(\d+)", str(error.value))}
-    replicas, sequence, tensor, batch_size = asked.values()
-    groups, over = divmod(workload.devices, sequence * tensor)
+    replicas, expert, sequence, tensor, batch_size = asked.values()
+    groups, over = divmod(workload.devices, expert * sequence * tensor)
     assert over == heads % (sequence * tensor) == hidden % tensor == workload.length % sequence == 0
-    assert groups % replicas == batch_size % (groups * workload.microbatches) == 0
+    assert experts % expert == groups % replicas == 0
+    assert batch_size % (groups * expert * workload.microbatches) == 0
 
 
 def test_rows_have_the_cost_of_a_step_and_count_on_after_a_resume(tmp_path, monkeypatch):
@@ -199,6 +205,6 @@ def test_a_replica_spans_as_few_nodes_as_it_can(
     grid = mesh.MeshShape.of(len(chips), True, {REPLICA: replicas, SEQUENCE: sequence}).arranged(
         chips
     )
-    assert set(grid.flat) == set(chips) and grid.shape[::2] == (replicas, sequence)
+    assert set(grid.flat) == set(chips) and grid.shape[::3] == (replicas, sequence)
     assert {len({x.slice_index for x in replica.flat}) for replica in grid} == {spanned}
     assert all(len({x.slice_index for x in group}) == 1 for group in grid.reshape(-1, sequence))

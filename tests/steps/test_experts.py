@@ -1,17 +1,22 @@
 """Experts in the step: their load, their balance and their cost, however the batch is divided."""
 
+import functools
+import json
 from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
 
+from ginrail.checks import programs
 from ginrail.core import child, splittable
 from ginrail.data import Batch
 from ginrail.layers import Embedding, Experts, LocalAttention, Normal, Router
-from ginrail.layers.experts.layer import idle_parameters
-from ginrail.optim import SGD
+from ginrail.optim import SGD, Muon
+from ginrail.runs.record import Record
+from ginrail.runs.totals import Scale
 from ginrail.training import LoRA
+from ginrail.training.step.flops import count_flops, without_dead_code
 from ginrail_models import DecoderLM, ReformerLM
 from support.checks import assert_close, slow
 from support.commands import CASES, command
@@ -32,7 +37,7 @@ def lone(tokens):
 @pytest.mark.slow
 def test_the_load_is_of_the_whole_batch_without_padding_and_the_balance_follows_it(devices):
     devices(4)
-    steps = steps_of(lone, BATCH, optimizer=SGD, ema_decay=0.9, **SHARDS)
+    steps = steps_of(lone, BATCH, optimizer=SGD, ema_decay=0.9, expert_parallel=2, **SHARDS)
     state, load, bias = random_state(steps, BATCH), np.full(4, 0.25), np.zeros(4)
     for _ in range(3):
         params = jax.device_get(state.variables.params)
@@ -52,23 +57,29 @@ def test_the_load_is_of_the_whole_batch_without_padding_and_the_balance_follows_
 SIZES = {"n_layers": 2, "n_heads": 2, "dropout": 0.1, "feed_forward": replace(EXPERTS, n_shared=1)}
 DECODER = DecoderLM(8, 8, **SIZES)
 REFORMER = ReformerLM(8, 8, attention=LocalAttention(3), ff_chunk_size=8, **SIZES)
+APART, MUON = {"expert_parallel": 2}, {"optimizer": functools.partial(Muon, eps=1e-2)}
 
 
 @pytest.mark.slow
 @pytest.mark.release
 @pytest.mark.parametrize(
-    ("model", "lora", "layout"),
+    ("model", "options", "layout"),
     [
-        (lone, LoRA(rank=2, dropout=0.3), {"microbatches": 2, "tensor_parallel": 2}),
-        (lone, None, {"sharded": True, "tensor_parallel": 2}),
-        (DECODER, None, SHARDS),
-        (REFORMER, None, SHARDS),
+        (
+            lone,
+            {"lora": LoRA(rank=2, dropout=0.3)},
+            {"microbatches": 2, "tensor_parallel": 2} | APART,
+        ),
+        (lone, MUON, {"sharded": True, "tensor_parallel": 2}),
+        (lone, MUON, {"sharded": True} | APART),
+        (DECODER, MUON, {"sharded": True, "tensor_parallel": 2} | APART),
+        (REFORMER, {}, SHARDS | APART),
     ],
 )
-def test_dividing_the_batch_changes_nothing(devices, model, lora, layout):
+def test_dividing_the_batch_and_the_experts_changes_nothing(devices, model, options, layout):
     def run(count, **layout):
         devices(count)
-        steps = steps_of(model, BATCH, optimizer=SGD, lora=lora, **layout)
+        steps = steps_of(model, BATCH, **{"optimizer": SGD} | options | layout)
         assert not steps.traced.poolings
         outputs, state = stepped(steps, BATCH, 3, random_state(steps, BATCH))
         return [(x.loss, x.gradient_norm, x.totals) for x in outputs], jax.device_get(
@@ -79,8 +90,29 @@ def test_dividing_the_batch_changes_nothing(devices, model, lora, layout):
     assert_close(run(4, **layout), whole, 1e-3)
     for path, x in whole[1].state.items():
         # A frozen router keeps its bias, but its load is still counted.
-        assert not path.endswith("expert_bias") or x.any() != bool(lora)
+        assert not path.endswith("expert_bias") or x.any() != ("lora" in options)
         assert not path.endswith("expert_load") or np.ptp(x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sharded", [False, True])
+def test_experts_stay_on_their_devices_and_each_does_its_share(devices, sharded):
+    def wide(tokens):
+        return child("experts", Experts(512, 16, 2))(child("embedding", Embedding(8, 8))(tokens))
+
+    devices(4)
+    batch = jax.tree.map(lambda x: np.tile(x, (1, 128)), BATCH)
+    steps = steps_of(wide, batch, optimizer=SGD, expert_parallel=4, sharded=sharded)
+    update, arguments = steps.update_shapes(batch)
+    params = arguments[0].variables.params
+    assert params["experts/up/kernel"].sharding.shard_shape((16, 8, 512)) == (4, 8, 512)
+    assert params["embedding/table"].sharding.is_fully_replicated != sharded
+    traced = update.trace(*arguments)
+    assert 1 <= count_flops(without_dead_code(traced.jaxpr.jaxpr)) / steps.model_flops(batch) < 1.2
+    # Only tokens travel: there and back in each pass, with their choices and gates.
+    tokens = batch.target.size * 4
+    sent = programs.collective_bytes(traced.lower().compile().as_text())
+    assert 4 * 8 * tokens < sent < (4 * 8 + 12) * tokens
 
 
 @pytest.mark.parametrize("lora", [None, slow(LoRA("*/up"))])
@@ -90,8 +122,13 @@ def test_only_active_flops_and_parameters_count(lora):
     # With LoRA, only the last kernel and the adapter's second factor pass a gradient on.
     each = 2 * (4 * kernels + 2 * adapter + 8 * 4) + router if lora else 3 * (6 * kernels + router)
     assert steps.model_flops(BATCH) == 2 * INPUTS.size * each
-    idle = idle_parameters(steps.traced.variables, steps.traced.structure.calls)
+    idle = steps.shapes.count_parameters() - steps.shapes.count_active()
     assert idle == 2 * (3 * kernels + adapter * bool(lora))
+    # A report has only what a checkpoint's record says.
+    variables = steps.shapes.variables
+    arrays = {f"params/{path}": {"shape": x.shape} for path, x in variables.params.items()}
+    record = Record(**json.loads(json.dumps({"arrays": arrays, "constants": variables.constants})))
+    assert Scale.of(record, [], 0).parameters == steps.shapes.count_active()
 
 
 @pytest.mark.slow

@@ -86,7 +86,7 @@ def shipped_models():
 
 def test_shipped_models_are_treated_as_their_ranks_and_names_say(devices):
     devices(4)
-    layout = OnMesh(jax.devices(), MeshShape(1, 4, 1), sharded=True)
+    layout = OnMesh(jax.devices(), MeshShape(1, 4), sharded=True)
     for model in shipped_models():
         variables = shapes_of(model, *INPUTS.get(type(model).__name__, (TOKENS,)))
         matrices = {path for path, x in variables.params.items() if x.ndim > 1}

@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
-# From the slowest links to the fastest.
-REPLICA, SHARD, SEQUENCE, TENSOR = AXES = "replica", "shard", "sequence", "tensor"
+# From the slowest links to the fastest. A weight's axis of experts has that name too.
+AXES = "replica", "shard", "expert", "sequence", "tensor"
+REPLICA, SHARD, EXPERT, SEQUENCE, TENSOR = AXES
 # A batch's rows are divided over these, which must be the first.
-ROWS = REPLICA, SHARD
-# A weight that is cut over these is gathered while its layer runs.
-FSDP = SHARD, SEQUENCE
+ROWS = REPLICA, SHARD, EXPERT
+# A sharded weight is cut over these, and gathered while its layer runs. Experts stay apart, though.
+FSDP = SHARD, EXPERT, SEQUENCE
 
 
 class Axis(NamedTuple):
@@ -21,6 +22,7 @@ class Axis(NamedTuple):
 
 # Those that divide the model's own work. Replicas and shards take the devices that they leave.
 MODEL_AXES = {
+    EXPERT: Axis("expert_parallel", "the experts on {}", is_local=True),
     SEQUENCE: Axis("sequence_parallel", "each sequence on {}"),
     TENSOR: Axis("tensor_parallel", "each layer on {}", is_local=True),
 }

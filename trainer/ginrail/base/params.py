@@ -4,15 +4,18 @@ It lies among the model's constants, and so follows the parameter into stacks, c
 checkpoints.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
 
+from ginrail.base.axes import EXPERT
+
 Role = Literal["input", "hidden", "output", "vector"]
 Axes = Sequence[str | None]
 
-# The name of a first axis along which independent parameters lie.
-EXPERT = "expert"
+# A layer's constant: how many of its experts a token visits.
+TOP_K = "#top_k"
 
 
 class ParamInfo(NamedTuple):
@@ -26,6 +29,7 @@ class ParamInfo(NamedTuple):
 
     @property
     def has_experts(self) -> bool:
+        """Whether independent parameters lie along its first axis."""
         return self.axes[:1] == (EXPERT,)
 
     @property
@@ -48,3 +52,14 @@ def info_key(path: str) -> str:
 
 def info_of(constants: Mapping[str, Any], path: str) -> ParamInfo:
     return ParamInfo(*constants.get(info_key(path), ()))
+
+
+def count_active(shapes: Mapping[str, Sequence[int]], constants: Mapping[str, Any]) -> int:
+    """The parameters, without those of the experts that a token doesn't visit."""
+
+    def active(path: str, shape: Sequence[int]) -> int:
+        top_k = constants.get("/".join([*path.split("/")[:-2], TOP_K]))
+        is_routed = top_k and EXPERT in info_of(constants, path).axes
+        return math.prod((top_k, *shape[1:]) if is_routed else shape)
+
+    return sum(active(path, shape) for path, shape in shapes.items())

@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Literal, jaxprs_in_params
-from jax.interpreters.partial_eval import dce_jaxpr
 
-from ginrail.base.axes import FSDP, SEQUENCE
+from ginrail.base.axes import REPLICA, SEQUENCE, SHARD
 from ginrail.data.loading.batches import Batch
 from ginrail.runs.lazy import bytes_per_device
 from ginrail.runs.state import placed_shapes
 from ginrail.training.step.compiled import CompiledSteps
 from ginrail.training.step.feeding import Feeder
-from ginrail.training.step.flops import count_flops
+from ginrail.training.step.flops import count_flops, without_dead_code
 from ginrail.training.step.options import StepOptions
 from ginrail.training.step.passes import Passes, without
 
@@ -62,7 +61,7 @@ class Estimator:
         if resident + gradients > memory:
             return None
         sizes = shape.model_axes | {SEQUENCE: shape.sequence > 1}
-        is_gathered = any(feeder.layout.mesh.shape[axis] > 1 for axis in FSDP)
+        is_gathered = shape.shards * shape.sequence > 1
         if (key := (id(options.model), is_gathered, *sorted(sizes.items()))) not in self._rates:
             self._rates[key] = self._traced(options, feeder, state.variables)
         rates, tokens = self._rates[key], self._tokens(feeder, options.batch_size)
@@ -91,12 +90,11 @@ class Estimator:
         batch = Feeder(replace(options, batch_size=rows), layout.devices).fed_shapes(self._batch)
         passes = Passes(options, layout, steps.kernels, lambda _: None)
         trace = jax.make_jaxpr(lambda *given: passes.gradients(steps.traced, *given))
-        jaxpr = trace(variables, steps.first, batch).jaxpr
-        jaxpr, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+        jaxpr = without_dead_code(trace(variables, steps.first, batch).jaxpr)
         (body,) = (x.params["jaxpr"] for x in jaxpr.eqns if x.primitive.name == "shard_map")
         found = _collectives(body)
-        weights = [(size, times) for axes, size, times in found if axes == FSDP]
-        exchanged = sum(size * times for axes, size, times in found if axes != FSDP)
+        weights = [(size, times) for axes, size, times in found if _is_of_weights(axes)]
+        exchanged = sum(size * times for axes, size, times in found if not _is_of_weights(axes))
         tokens = self._tokens(feeder, rows)
         return _Rates(
             flops=count_flops(body) / tokens,
@@ -105,6 +103,10 @@ class Estimator:
             gathered=sum(map(math.prod, weights)),
             largest_gathered=max(weights, default=(0,))[0],
         )
+
+
+def _is_of_weights(axes: Any) -> bool:
+    return isinstance(axes, tuple) and SHARD in axes and REPLICA not in axes
 
 
 def _collectives(jaxpr: Any, times: int = 1) -> list[tuple[Any, int, int]]:

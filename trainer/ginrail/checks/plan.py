@@ -30,7 +30,7 @@ from ginrail.training.options import Options
 from ginrail.training.startup.soundness import require_soundness
 from ginrail.training.step.compiled import CompiledSteps
 from ginrail.training.step.feeding import Feeder
-from ginrail.training.step.flops import count_flops
+from ginrail.training.step.flops import count_flops, without_dead_code
 from ginrail.training.step.options import StepOptions
 from ginrail.training.step.scored import LOSS_CHUNK_SIZES
 from ginrail.training.step.stacked import save_bytes
@@ -133,7 +133,8 @@ def _figures(
         "sharded": steps.options.sharded,
         "mesh": steps.feeder.mesh_shape._asdict(),
         "parameters": steps.shapes.count_parameters(),
-        "flops_per_step": count_flops(jitted.trace(*arguments).jaxpr.jaxpr),
+        "active_parameters": steps.shapes.count_active(),
+        "flops_per_step": count_flops(without_dead_code(jitted.trace(*arguments).jaxpr.jaxpr)),
         "model_flops_per_step": steps.model_flops(batch),
         "collective_bytes": step.collective_bytes,
         "state_bytes_per_device": resident,
@@ -167,9 +168,10 @@ def describe(figures: Mapping[str, Any]) -> str:
     if figures["sized_without_cudnn"]:
         kernels += ". cuDNN can't be compiled here, so the figures are for XLA's attention"
     peaks = ", ".join(f"{name} {describe_bytes(x)}" for name, x in figures["peaks"].items())
+    count, active = figures["parameters"], figures["active_parameters"]
     rows = {
         "Devices": f"{figures['devices']} x {figures['device_kind']}, {mesh}",
-        "Parameters": f"{figures['parameters']:,}",
+        "Parameters": f"{count:,}" + f", of which {active:,} are active" * (active < count),
         "Kernel": kernels,
         "FLOPs": f"{figures['flops_per_step']:.3g} a step, in matrix multiplications; "
         f"{figures['model_flops_per_step']:.3g} without recomputation",

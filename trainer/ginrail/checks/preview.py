@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from ginrail.checks.examples import ExampleView
 from ginrail.data.interface import spec_of
-from ginrail.layers.experts.layer import idle_parameters
 from ginrail.runs.state import without_companions
 from ginrail.training import Trainer
 from ginrail.training.startup.preflight import Preflight
@@ -29,7 +28,6 @@ def preview(trainer: Trainer) -> dict[str, Any]:
     preflight = trainer.preflight()
     view = ExampleView(preflight.batch, spec_of(trainer.data), preflight.splits)
     examples = map(view.parts, range(min(EXAMPLES, len(preflight.batch.target))))
-    traced, count = preflight.steps.traced, preflight.steps.shapes.count_parameters()
     return {
         "data": preflight.splits.description,
         "details": dict(preflight.splits.details),
@@ -37,8 +35,8 @@ def preview(trainer: Trainer) -> dict[str, Any]:
         "batch": {name: f"{x.dtype}{list(x.shape)}" for name, x in view.arrays.items()},
         "examples": [{"chat": x["chat"]} if "chat" in x else x for x in examples],
         "layers": _layers(preflight),
-        "parameters": count,
-        "active_parameters": count - idle_parameters(traced.variables, traced.structure.calls),
+        "parameters": preflight.steps.shapes.count_parameters(),
+        "active_parameters": preflight.steps.shapes.count_active(),
     }
 
 

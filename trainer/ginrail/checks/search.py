@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from tabulate import tabulate
 
-from ginrail.base.axes import MODEL_AXES, REPLICA, SEQUENCE
+from ginrail.base.axes import AXES, MODEL_AXES, REPLICA, SEQUENCE
 from ginrail.base.errors import UsageError
 from ginrail.base.user_code import is_our_module
 from ginrail.checks.estimates import Estimator
@@ -95,11 +95,16 @@ def _estimated(options: Options, topology: Topology) -> Iterator[tuple[Row, Opti
 
 def _meshes(options: Options, workload: Workload, node: int) -> list[Sizes]:
     usable = {REPLICA, *usable_axes(options, workload)}
+
+    def span(mesh: Sizes, axis: str) -> int:
+        """Over how many neighbours a group lies."""
+        return math.prod(mesh[x] for x in AXES[AXES.index(axis) :]) if mesh[axis] > 1 else 1
+
     return [
         mesh
         for mesh in workload.meshes()
         if all(axis in usable or size == 1 for axis, size in mesh.items())
-        and node % math.prod(mesh[name] for name, axis in MODEL_AXES.items() if axis.is_local) == 0
+        and all(node % span(mesh, name) == 0 for name, x in MODEL_AXES.items() if x.is_local)
     ]
 
 

@@ -80,7 +80,7 @@ def _print_sample(trainer: "Trainer", is_signalled: Callable[[], bool]) -> None:
 
     folder, spec = shlex.quote(str(trainer.output_dir)), spec_of(trainer.data)
     # Weights that are sharded over several hosts may be too big for one.
-    if spec.is_chat or (trainer.sharded and not hosts.is_alone()):
+    if spec.is_chat or (trainer.spreads_weights and not hosts.is_alone()):
         say(f"To use it: ginrail sample {folder}{' --chat' * spec.is_chat}")
         return
     with only_warning("sample this model"):

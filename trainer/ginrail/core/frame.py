@@ -111,6 +111,9 @@ class Frame:
     axis_name: str | tuple[str, ...] | None = None
     sequence: SequenceSplit | None = None
     tensor: TensorSplit | None = None
+    # Among how many devices experts may be divided, and whether `param` now gives only this one's.
+    expert_parts: int = 1
+    own_experts: bool = False
     prefill: Prefill | None = None
     # Chooses a kernel for exact attention. With none, a model runs on any device.
     kernels: Any = None

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from ginrail.base.axes import TENSOR
+from ginrail.base.axes import EXPERT, TENSOR
 from ginrail.base.errors import UsageError, did_you_mean
-from ginrail.base.params import EXPERT, Axes, ParamInfo, Role, info_key, parametrization
+from ginrail.base.params import Axes, ParamInfo, Role, info_key, parametrization
 from ginrail.core.frame import Frame, current_frame
 from ginrail.core.keys import key_for
 from ginrail.core.shards import gathered
@@ -53,6 +53,7 @@ def param(
         if info != ParamInfo():
             frame.constants[info_key(path)] = tuple(info)
     sliced = {frame.tensor.param_axis: TENSOR} if frame.tensor else {}
+    sliced |= {EXPERT: EXPERT} if frame.own_experts else {}
     cuts = {axis: sliced[x] for axis, x in enumerate(axes, -len(axes)) if x and x in sliced}
     value = cut_only(gathered(frame.params[path], dtype), cuts)
     if value.shape != shape:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ginrail.base.axes import EXPERT, TENSOR
 from ginrail.base.errors import UsageError
 from ginrail.base.paths import as_path
 from ginrail.base.patterns import as_list
@@ -63,8 +64,8 @@ def load(
     trust_code: bool = False,
     accept_changes: bool = False,
 ) -> "TrainedModel":
-    """Opens a trained model. Its weights are sharded over this host's devices if the run's were, or
-    if they don't fit one.
+    """Opens a trained model. Its weights are spread over this host's devices as the run's were, and
+    sharded if they don't fit one.
 
     Args:
         path: a run folder, an export or `hf:NAME`.
@@ -76,11 +77,12 @@ def load(
     """
     with _options_of(path, bindings, trust_code) as options:
         devices = jax.local_devices()
-        if not options.sharded:
+        if not options.spreads_weights:
             with contextlib.suppress(TooLarge):
                 run = stored_run(options, Replicated(devices[:1]), checkpoint, accept_changes)
                 return _model_of(options, run)
-        layout = OnMesh(devices, MeshShape(1, len(devices), 1), True)
+        asked = {EXPERT: options.expert_parallel, TENSOR: options.tensor_parallel}
+        layout = OnMesh(devices, MeshShape.of(len(devices), True, asked), True)
         return _model_of(options, stored_run(options, layout, checkpoint, accept_changes))
 
 
@@ -131,7 +133,7 @@ class TrainedModel(BoundModel):
 
     def __init__(self, trainer: Trainer) -> None:
         run = trainer.snapshot()
-        is_sharded = trainer.sharded and hosts.is_alone()
+        is_sharded = trainer.spreads_weights and hosts.is_alone()
         # A copy, since further training uses up the Trainer's arrays. Each frees what it replaces.
         for arrays in (run.state.variables.params, run.state.variables.state):
             for path, x in arrays.items():

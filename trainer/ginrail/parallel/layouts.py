@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.tree_util import DictKey
 
-from ginrail.base.axes import FSDP, ROWS, SEQUENCE, TENSOR
+from ginrail.base.axes import EXPERT, FSDP, ROWS, SEQUENCE, TENSOR
 from ginrail.base.params import Axes, info_of
 from ginrail.core import Variables
 from ginrail.core.frame import ByPath
@@ -36,7 +36,8 @@ class _Cut(NamedTuple):
     axis: int
     # Axes of the mesh.
     over: tuple[str, ...]
-    # The axis that a rule names. It differs where it doesn't divide, as 50,257 tokens don't.
+    # The axis that a rule names, if one does. It differs where it doesn't divide, as 50,257 tokens
+    # don't.
     wanted: int | None
 
 
@@ -175,7 +176,7 @@ class Replicated(Layout):
 
 
 class OnMesh(Layout):
-    """Weights are cut by the `RULES`. If those leave out FSDP, it takes the longest free axis."""
+    """Weights are cut by the `RULES`. FSDP then takes the experts, or the longest free axis."""
 
     def __init__(
         self, devices: Sequence[Any], shape: MeshShape, sharded: bool, deterministic: bool = False
@@ -239,22 +240,29 @@ class OnMesh(Layout):
         return mapped
 
     def _cuts(self, shape: Sequence[int], names: Axes) -> list[_Cut]:
-        """From the outermost. Each wish takes the first axis on its list that it divides."""
-        axes = range(-len(shape), 0)
-        longest = sorted(axes, key=lambda axis: -shape[axis])
+        """From the outermost. Each takes the first axis on its list that it divides."""
+        axes, left = range(-len(shape), 0), list(shape)
         # An optimizer's statistics may have fewer axes than their weight.
-        named = zip(axes, names, strict=True) if len(names) == len(shape) else ()
-        wishes = [(axis, RULES[name]) for axis, name in named if name in RULES] + [(None, FSDP)]
+        named = dict(zip(axes, names, strict=True)) if len(names) == len(shape) else {}
         cuts: list[_Cut] = []
-        left = list(shape)
-        for wanted, over in sorted(wishes, key=lambda wish: wish[1] == FSDP):
+
+        def cut(over: tuple[str, ...], wanted: int | None, choices: Sequence[int]) -> None:
             parts = math.prod(self.mesh.shape[name] for name in over)
-            if any(cut.over == over for cut in cuts) or (over == FSDP and not self._is_sharded):
-                continue
-            choices = sorted(longest, key=lambda axis: (axis != wanted, left[axis] < shape[axis]))
             if found := [x for x in choices if 1 < parts <= left[x] and left[x] % parts == 0]:
                 cuts.append(_Cut(found[0], over, wanted))
                 left[found[0]] //= parts
+
+        def best(first: int | None) -> list[int]:
+            return sorted(axes, key=lambda x: (x != first, left[x] < shape[x], -shape[x]))
+
+        def free(over: tuple[str, ...]) -> tuple[str, ...]:
+            return tuple(name for name in over if not any(name in x.over for x in cuts))
+
+        for axis, name in named.items():
+            cut(free(RULES.get(name, ())), axis, [axis] if name == EXPERT else best(axis))
+        if self._is_sharded:
+            # A device that has whole experts updates them with no exchange.
+            cut(free(FSDP), None, best(axes[0] if EXPERT in named.values() else None))
         return cuts
 
 
@@ -266,7 +274,7 @@ def _spec(ndim: int, cuts: Sequence[_Cut]) -> P:
 def _marked(part: Any, shape: Sequence[int], cuts: Sequence[_Cut]) -> Any:
     """A device's part, with what `param` needs to know of it."""
     for axis, over, wanted in reversed(cuts):
-        if over == FSDP or wanted is None:
+        if wanted is None:
             part = Shard(part, axis, over)
         else:
             part = Slice(part, wanted, over[0], shape[wanted], None if axis == wanted else axis)

@@ -9,14 +9,12 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
-from ginrail.base.axes import AXES, FSDP, MODEL_AXES, REPLICA, ROWS, SEQUENCE, TENSOR, Divided
+from ginrail.base.axes import AXES, EXPERT, MODEL_AXES, REPLICA, ROWS, SEQUENCE, TENSOR, Divided
 from ginrail.base.errors import UsageError
-from ginrail.base.params import EXPERT
 
 # From the name of a weight's axis to the axes of the mesh that cut it, where they divide it.
 Rules = Mapping[str | None, tuple[str, ...]]
-# A device that has whole experts updates them with no exchange.
-RULES: Rules = {EXPERT: FSDP, "heads": (TENSOR,), "hidden": (TENSOR,), "vocab": (TENSOR,)}
+RULES: Rules = {EXPERT: (EXPERT,), "heads": (TENSOR,), "hidden": (TENSOR,), "vocab": (TENSOR,)}
 
 # The Trainer's options that shape the mesh. The shards' axis takes the devices that are left.
 OPTIONS = {name: axis.option for name, axis in MODEL_AXES.items()} | {REPLICA: "replicas"}
@@ -33,7 +31,8 @@ class MeshShape(NamedTuple):
 
     replicas: int
     shards: int
-    sequence: int
+    expert: int = 1
+    sequence: int = 1
     tensor: int = 1
 
     @classmethod

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from ginrail.base.params import count_active
 from ginrail.core import Variables
 from ginrail.core.frame import ByPath
 from ginrail.parallel.layouts import Layout
@@ -57,6 +58,10 @@ class TrainState(NamedTuple):
 
     def count_parameters(self) -> int:
         return sum(x.size for x in without_companions(self.variables).params.values())
+
+    def count_active(self) -> int:
+        own = without_companions(self.variables)
+        return count_active({path: x.shape for path, x in own.params.items()}, own.constants)
 
 
 def companion_prefix(name: str) -> str:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ginrail.base.params import count_active
 from ginrail.runs.record import Record
 
 # For each quantity, the column that has its total and the one that has its rate.
@@ -25,16 +26,16 @@ class Scale(NamedTuple):
 
     @classmethod
     def of(cls, record: Record | None, rows: Sequence[Mapping[str, Any]], step: int) -> "Scale":
-        """Up to a step. The objective's frozen companions are not the model's parameters."""
-        shapes = [
-            array["shape"]
+        """Up to a step. The parameters are the active ones, as FLOPs are, and no companion's."""
+        shapes = {
+            name.removeprefix("params/"): array["shape"]
             for name, array in (record.arrays if record else {}).items()
             if name.startswith("params/") and not name.startswith("params/_companions/")
-        ]
+        }
         totals = (totals_at(rows, quantity, [step]) for quantity in ("tokens", "flops"))
         # Their last digits come from dividing one timed rate by another.
         counts = (None if x is None else round(float(f"{x[0]:.12g}")) for x in totals)
-        return cls(sum(map(math.prod, shapes)) or None, *counts)
+        return cls(count_active(shapes, record.constants if record else {}) or None, *counts)
 
 
 def totals_at(

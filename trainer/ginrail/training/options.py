@@ -120,6 +120,7 @@ class Options:
         sequence_parallel: over how many devices each sequence is spread.
         tensor_parallel: among how many devices each layer's heads, hidden units and vocabulary are
             divided.
+        expert_parallel: among how many devices each layer's experts are divided.
         replicas: with `sharded`, the number of groups of devices that each hold all the weights.
         attention_kernel: `'auto'`, `'xla'`, `'splash'` or `'cudnn'`.
         splash_block_size: how many queries and keys the splash kernel takes at once, at most.
@@ -226,6 +227,7 @@ class Options:
 
     # More axes of the mesh.
     tensor_parallel: MayChange[Count] = 1
+    expert_parallel: MayChange[Count] = 1
 
     def __new__(cls, *positional: Any, **named: Any) -> Self:
         # Here the caller's own arguments can still be told from those that gin adds.
@@ -339,6 +341,11 @@ class Options:
                     f"Trainer.eval_sets has '{name}': {type(data).__name__}. Give each a name "
                     "without a slash, and a data set, as in {'wiki': @wiki/Text()}."
                 )
+
+    @property
+    def spreads_weights(self) -> bool:
+        """Whether a device has only a part of them."""
+        return self.sharded or self.expert_parallel * self.tensor_parallel > 1
 
     def _require_consistency(self) -> None:
         stages_of(self.batch_size, "Trainer.batch_size")

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 
 from ginrail.core.frame import ByPath, current_frame, for_device
 from ginrail.core.prefill import has_caches
+from ginrail.core.shards import OfStack, unstacked
 from ginrail.layers.experts.dispatch import Dispatch, Rows, take
 
 Product = Callable[[jax.Array, jax.Array], jax.Array]
@@ -23,7 +24,7 @@ Product = Callable[[jax.Array, jax.Array], jax.Array]
 Expert = Callable[[Product, ByPath, jax.Array, jax.Array, Any], jax.Array]
 
 # In percent of an even share of the rows. A GPU waits for the host at each step of a loop.
-_BATCHED = {"cpu": 106, "gpu": 125}
+_BATCHED = {"cpu": 106, "gpu": 125, "tpu": 125}
 _TILE = {"cpu": 12, "gpu": 100}
 _MAX_TILE = {"cpu": 256, "gpu": 4096}
 
@@ -44,7 +45,9 @@ def run_experts(
     platform = frame.kernels.platform if frame.kernels else jax.default_backend()
     is_counted = frame.kernels is not None and frame.kernels.counts
     # ragged_dot can't be mapped, as the rows of a batch are when their prompts differ in length.
-    if (platform == "tpu" or is_counted) and not (frame.is_mapped or has_caches()):
+    # And it takes a row for every assignment, which are mostly for other devices if those share.
+    is_ragged = not (frame.is_mapped or has_caches()) and frame.expert_parts == 1
+    if is_ragged and (platform == "tpu" or is_counted):
         product = functools.partial(jax.lax.ragged_dot, group_sizes=dispatch.sizes)
         return _on_rows(expert, product, dispatch.all_rows(), weights, tokens)
     even = tokens.gates.size / n_experts
@@ -54,7 +57,8 @@ def run_experts(
 
     tile = min(rows(_TILE), for_device(_MAX_TILE))
     plan = _Plan(expert, rows(_BATCHED) if even >= 1 else 0, tile)
-    return _in_two_parts(plan, weights, tokens, dispatch)
+    run = _Plan.run if frame.mode == "decode" else _in_two_parts
+    return run(plan, weights, tokens, dispatch)
 
 
 def _on_rows(
@@ -69,9 +73,13 @@ class _Plan(NamedTuple):
     batched: int
     tile: int
 
+    def run(self, *operands: Any) -> jax.Array:
+        return self.add_the_rest(self.on_batched(*operands), *operands)
+
     def on_batched(self, weights: ByPath, tokens: Tokens, dispatch: Dispatch) -> jax.Array:
         if not self.batched:
             return jnp.zeros_like(tokens.x)
+        weights = {name: unstacked(x) for name, x in weights.items()}
         return _on_rows(self.expert, jnp.matmul, dispatch.first_rows(self.batched), weights, tokens)
 
     def over_experts(self, dispatch: Dispatch, visit: Callable[..., Any], carry: Any) -> Any:
@@ -99,7 +107,7 @@ class _Plan(NamedTuple):
         self, y: jax.Array, weights: ByPath, tokens: Tokens, dispatch: Dispatch
     ) -> jax.Array:
         def visit(y: jax.Array, index: jax.Array, over_tiles: Any) -> jax.Array:
-            own = {name: x[index].astype(y.dtype) for name, x in weights.items()}
+            own = {name: _of_one(x, index).astype(y.dtype) for name, x in weights.items()}
 
             def step(y: jax.Array, at: jax.Array, k: jax.Array) -> jax.Array:
                 return y.at[at].add(
@@ -111,9 +119,12 @@ class _Plan(NamedTuple):
         return self.over_experts(dispatch, visit, y)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _in_two_parts(plan: _Plan, *operands: Any) -> jax.Array:
-    return plan.add_the_rest(plan.on_batched(*operands), *operands)
+def _of_one(weight: Any, index: jax.Array) -> jax.Array:
+    x, layer = (weight.stacked, [weight.index]) if isinstance(weight, OfStack) else (weight, [])
+    if not jax.typeof(x).sharding.mesh.auto_axes:
+        return x[*layer, index]
+    # On a mesh, the compiler moves all experts for a slice, and only the one for a gather.
+    return x[*layer, index[None]][0]
 
 
 def _forward(plan: _Plan, *marked: Any) -> tuple[jax.Array, Any]:
@@ -156,6 +167,7 @@ def _backward(plan: _Plan, saved: Any, d_y: jax.Array) -> tuple[Any, ...]:
     return dict.fromkeys(weights) | d_weights, Tokens(*d_tokens), None
 
 
+_in_two_parts: Any = jax.custom_vjp(_Plan.run, nondiff_argnums=(0,))
 _in_two_parts.defvjp(_forward, _backward, symbolic_zeros=True)
 
 

@@ -1,38 +1,39 @@
 """The feed-forward layer whose tokens each visit a few of its experts."""
 
 import functools
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from ginrail.base.axes import TENSOR, Divided
+from ginrail.base.axes import EXPERT, TENSOR, Divided
 from ginrail.base.errors import UsageError
-from ginrail.base.params import EXPERT, info_of
+from ginrail.base.params import TOP_K
 from ginrail.base.ranges import Count, Natural
 from ginrail.core import (
     Layer,
-    Variables,
     child,
     compute_dtype,
+    constant,
     examplewise,
+    is_initializing,
     mode,
     param,
     random_bits,
     splittable,
 )
-from ginrail.core.frame import ByPath
+from ginrail.core.frame import ByPath, current_frame
 from ginrail.core.keys import stir
+from ginrail.core.shards import OfStack, is_sharded
 from ginrail.core.slices import in_slices, shared, summed, tensor_parts
-from ginrail.core.structure import Call, structure
+from ginrail.core.structure import structure
 from ginrail.core.variables import Initializer
 from ginrail.layers import lora
 from ginrail.layers.dense import FAN_IN, Activation, FeedForward, activation_of
 from ginrail.layers.dropout import active_rate, drop
-from ginrail.layers.experts.dispatch import Dispatch
-from ginrail.layers.experts.grouped import Product, Tokens, run_experts
+from ginrail.layers.experts.exchange import among_devices, own_experts
+from ginrail.layers.experts.grouped import Product, Tokens
 from ginrail.layers.experts.router import Router
 
 _ROUTER = Router()
@@ -70,6 +71,8 @@ class Experts:
                 f"Experts.top_k is {self.top_k}, but there are {self.n_experts} experts. Lower it, "
                 "or raise Experts.n_experts."
             )
+        if is_initializing():
+            constant(TOP_K, self.top_k)
         tokens = x.reshape(len(jnp.atleast_2d(x)), -1, x.shape[-1])
         choices, gates = child("router", self.router)(tokens, self.n_experts, self.top_k)
         y = self._routed(tokens, choices, gates).reshape(x.shape)
@@ -80,19 +83,25 @@ class Experts:
 
     @examplewise
     def _routed(self, x: jax.Array, choices: jax.Array, gates: jax.Array) -> jax.Array:
-        structure().divided.add(Divided(self.hidden, "hidden units", (TENSOR,)))
-        width, hidden = x.shape[-1], self.hidden // tensor_parts()
-        weights, noise = ByPath(), ByPath()
-        up = Matrices((self.n_experts, width, hidden), ("model", "hidden"), self.init)
-        down = Matrices((self.n_experts, hidden, width), ("hidden", "model"), self.output_init)
-        for name, layer in {"up": up, "down": down, **({"gate": up} if self.gated else {})}.items():
-            with in_slices(param_axis="hidden"):
-                own, noise[name] = child(name, layer)(choices.shape)
-            weights |= {f"{name}/{kind}": array for kind, array in own.items()}
+        weights, noise = self._matrices(x.shape[-1], choices.shape)
         inputs = Tokens(shared(x.astype(compute_dtype())), shared(gates), noise), choices
         tokens, choices = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), inputs)
-        dispatch = Dispatch.of(choices, self.n_experts)
-        return summed(run_experts(self._expert, weights, tokens, dispatch, self.n_experts))
+        return summed(among_devices(self._expert, weights, tokens, choices, self.n_experts))
+
+    def _matrices(self, width: int, assignments: tuple[int, ...]) -> tuple[ByPath, ByPath]:
+        """This device's part of the weights, and their adapters' noise."""
+        structure().divided.add(Divided(self.n_experts, "experts", (EXPERT,)))
+        structure().divided.add(Divided(self.hidden, "hidden units", (TENSOR,)))
+        weights, noise, hidden = ByPath(), ByPath(), self.hidden // tensor_parts()
+        with own_experts(self.n_experts) as count:
+            up = Matrices((count, width, hidden), ("model", "hidden"), self.init)
+            down = Matrices((count, hidden, width), ("hidden", "model"), self.output_init)
+            layers = {"up": up, "down": down} | ({"gate": up} if self.gated else {})
+            for name, layer in layers.items():
+                with in_slices(param_axis="hidden"):
+                    own, noise[name] = child(name, layer)(assignments)
+                weights |= {f"{name}/{kind}": array for kind, array in own.items()}
+        return weights, noise
 
     def _expert(
         self, product: Product, weights: ByPath, x: jax.Array, gates: jax.Array, noise: Any
@@ -128,9 +137,12 @@ class Matrices:
     init: Initializer
 
     def __call__(self, assignments: tuple[int, ...]) -> tuple[ByPath, Any]:
-        # In decoding, only the experts that are visited are cast.
+        # In decoding, only the experts that are visited are cast, or copied from a stack of layers.
         axes, dtype = (EXPERT, *self.axes), None if mode() == "decode" else compute_dtype()
-        weights = {"kernel": param("kernel", self.shape, self.init, dtype, axes, "hidden")}
+        weights: ByPath = {"kernel": param("kernel", self.shape, self.init, dtype, axes, "hidden")}
+        stored = current_frame().params[current_frame().scope.path_of("kernel")]
+        if mode() == "decode" and isinstance(stored, OfStack) and not is_sharded(stored):
+            weights["kernel"] = stored
         if not (adapter := lora.adapter(self.shape, axes, "hidden")):
             return weights, None
         weights |= {lora.DOWN: adapter.down * adapter.scale, lora.UP: adapter.up}
@@ -139,14 +151,3 @@ class Matrices:
         is_sliced = self.axes[0] == "hidden" and tensor_parts() > 1
         first_input = jax.lax.axis_index(TENSOR) * self.shape[1] if is_sliced else 0
         return weights, jnp.broadcast_arrays(random_bits(assignments), first_input, rate)
-
-
-def idle_parameters(variables: Variables, calls: Mapping[str, Call]) -> int:
-    """How many belong to the experts that a token doesn't visit."""
-    return sum(
-        x.size // layer.n_experts * (layer.n_experts - layer.top_k)
-        for prefix, (layer, _) in calls.items()
-        if isinstance(layer, Experts)
-        for path, x in variables.params.items()
-        if path.startswith(f"{prefix}/") and info_of(variables.constants, path).has_experts
-    )

@@ -15,7 +15,6 @@ from ginrail.base.bookmarks import Bookmark
 from ginrail.base.breakdowns import is_of_breakdown
 from ginrail.base.direction import SUBSET
 from ginrail.data.datasets.reader import Bookmarks, Reader
-from ginrail.layers.experts.layer import idle_parameters
 from ginrail.parallel import hosts
 from ginrail.parallel.mesh import MeshShape
 from ginrail.parallel.messages import describe_devices, say
@@ -36,7 +35,7 @@ def header(options: Options, data: str, steps: CompiledSteps, course: Mapping[st
     largest = ", ".join(f"{part} {count:,}" for part, count in parts.most_common(4))
     frozen = sum(x.size for path, x in own.items() if path in steps.traced.frozen)
     trained = f", {parts.total() - frozen:,} trainable" if frozen else ""
-    active = parts.total() - idle_parameters(steps.traced.variables, steps.traced.structure.calls)
+    active = steps.shapes.count_active()
     trained += f", {active:,} active" if active < parts.total() else ""
     others = sum(x.size for x in params.values()) - parts.total()
     companions = f", with {others:,} frozen parameters in its companions" if others else ""

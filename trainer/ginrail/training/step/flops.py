@@ -6,9 +6,15 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
+from jax.interpreters.partial_eval import dce_jaxpr
 
 # cuDNN's kernels, and how many products of queries by keys by features each makes.
 _CUDNN_PRODUCTS = {"dot_product_attention_fwd": 2, "dot_product_attention_bwd": 5}
+
+
+def without_dead_code(jaxpr: Any) -> Any:
+    """As the compiler leaves it. A step with added losses traces a pass just for their weights."""
+    return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
 
 
 def count_flops(jaxpr: Any, within: str = "") -> int:

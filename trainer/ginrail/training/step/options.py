@@ -39,6 +39,7 @@ class StepOptions:
     replicas: int
     sequence_parallel: int
     tensor_parallel: int
+    expert_parallel: int
     attention_kernel: Kernel
     splash_block_size: int
     deterministic: bool

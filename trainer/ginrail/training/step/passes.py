@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ginrail.base.axes import EXPERT
 from ginrail.core import Transformed, Variables, terms, transform
 from ginrail.core.frame import ByPath, Mode
 from ginrail.core.shards import all_but_weights
@@ -88,6 +89,7 @@ class Passes:
             options,
             sequence_axis=layout.sequence_axis,
             is_sliced=layout.tensor_parts > 1,
+            expert_parts=layout.mesh.shape.get(EXPERT, 1),
             kernels=kernels,
             byte_counts=byte_counts,
         )

@@ -40,6 +40,7 @@ class Scored:
     sequence_axis: str | None = None
     # Whether each layer is divided over the tensor axis.
     is_sliced: bool = False
+    expert_parts: int = 1
     kernels: Kernels | None = None
     byte_counts: ByteCounts | None = None
 
@@ -73,6 +74,8 @@ class Scored:
             frame.sequence = SequenceSplit(self.sequence_axis, batch.target.shape[1])
         if self.is_sliced and not is_initializing():
             frame.tensor = TensorSplit()
+        if not is_initializing():
+            frame.expert_parts = self.expert_parts
 
     @property
     def _chunk_size(self) -> int:
