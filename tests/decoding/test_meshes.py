@@ -120,15 +120,16 @@ def test_a_token_neither_copies_nor_moves_all_of_a_layer_s_experts(shape, optimi
 
 @pytest.mark.slow
 @pytest.mark.release
-def test_a_stored_run_samples_on_its_own_mesh_what_one_device_does(tmp_path, devices):
+def test_a_stored_run_samples_on_its_own_mesh_what_one_device_does(tmp_path, devices, monkeypatch):
     flags = trainer(steps=2, eval_examples=16, tensor_parallel=2, expert_parallel=2)
-    flags += ["--gin.SEQ_LEN=16", "--gin.Normal.stddev=0.5", "--gin.output/Normal.stddev=0.5"]
+    flags += ["--gin.SEQ_LEN=16", "--gin.DecoderLM.n_layers=1"]
+    flags += ["--gin.Normal.stddev=0.5", "--gin.output/Normal.stddev=0.5"]
     flags += [f"--data={CASES / 'prose.txt'}", f"--output_dir={tmp_path}", "--json"]
     devices(4)
     command("train", "--config=moe_tiny.gin", *flags)
 
     def sampled(count, part):
-        devices(count)
+        monkeypatch.setattr(jax, "local_devices", lambda: DEVICES[:count])
         model = load(tmp_path)
         up = model.variables.params["blocks/0/feed_forward/layer/up/kernel"]
         assert up.sharding.shard_shape(up.shape) == part

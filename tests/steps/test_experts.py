@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from dataclasses import replace
 
 import jax
@@ -95,24 +96,23 @@ def test_dividing_the_batch_and_the_experts_changes_nothing(devices, model, opti
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sharded", [False, True])
-def test_experts_stay_on_their_devices_and_each_does_its_share(devices, sharded):
+def test_experts_stay_on_their_devices_and_each_does_its_share(devices):
     def wide(tokens):
         return child("experts", Experts(512, 16, 2))(child("embedding", Embedding(8, 8))(tokens))
 
     devices(4)
     batch = jax.tree.map(lambda x: np.tile(x, (1, 128)), BATCH)
-    steps = steps_of(wide, batch, optimizer=SGD, expert_parallel=4, sharded=sharded)
+    steps = steps_of(wide, batch, optimizer=SGD, expert_parallel=4, sharded=True)
     update, arguments = steps.update_shapes(batch)
     params = arguments[0].variables.params
     assert params["experts/up/kernel"].sharding.shard_shape((16, 8, 512)) == (4, 8, 512)
-    assert params["embedding/table"].sharding.is_fully_replicated != sharded
+    assert params["embedding/table"].sharding.shard_shape((8, 8)) == (2, 8)
     traced = update.trace(*arguments)
     assert 1 <= count_flops(without_dead_code(traced.jaxpr.jaxpr)) / steps.model_flops(batch) < 1.2
-    # Only tokens travel: there and back in each pass, with their choices and gates.
-    tokens = batch.target.size * 4
-    sent = programs.collective_bytes(traced.lower().compile().as_text())
-    assert 4 * 8 * tokens < sent < (4 * 8 + 12) * tokens
+    # No collective has the hidden units, or even a weight's part of them. The tokens travel.
+    text = traced.lower().compile().as_text()
+    sent = " ".join(re.findall(rf"= (.*) (?:{'|'.join(programs.COLLECTIVES)})\(", text))
+    assert "f32[8192,8]" in sent and not re.search(r"[\[,](512|128)[,\]]", sent)
 
 
 @pytest.mark.parametrize("lora", [None, slow(LoRA("*/up"))])

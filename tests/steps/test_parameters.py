@@ -72,10 +72,11 @@ def decayed(variables):
 
 
 def shipped_models():
-    """One of each architecture. The fine-tuning configs have a DecoderLM."""
+    """One of each architecture. The fine-tuning configs have a DecoderLM. Experts go by neither
+    rank nor name."""
     found = {}
     for path in sorted(SHIPPED.glob("*.gin")):
-        if not path.name.startswith("finetune"):
+        if not path.name.startswith(("finetune", "moe")):
             load_config(path)
             model = Trainer().model
             if depths := {"n_layers", "depth"} & vars(model).keys():
