@@ -59,7 +59,8 @@ def count_active(shapes: Mapping[str, Sequence[int]], constants: Mapping[str, An
 
     def active(path: str, shape: Sequence[int]) -> int:
         top_k = constants.get("/".join([*path.split("/")[:-2], TOP_K]))
-        is_routed = top_k and EXPERT in info_of(constants, path).axes
-        return math.prod((top_k, *shape[1:]) if is_routed else shape)
+        if top_k and EXPERT in info_of(constants, path).axes:
+            return top_k * math.prod(shape[1:])
+        return math.prod(shape)
 
     return sum(active(path, shape) for path, shape in shapes.items())

@@ -87,11 +87,9 @@ class Layout(abc.ABC):
 
     def summed(self, tree: Any, but: Collection[str] = ()) -> Any:
         """Within `per_device`: the sum over all examples, `but` for axes that it has already."""
-        axes = tuple(axis for axis in self.axes if axis not in but)
-        if self.tensor_parts == 1:
-            return jax.lax.psum(tree, axes)
-        total = jax.lax.psum(tree, tuple(axis for axis in axes if self.mesh.shape[axis] > 1))
-        return jax.tree.map(lambda x: x / self.tensor_parts, total)
+        axes = tuple(x for x in self.axes if x not in but and self.mesh.shape[x] > 1)
+        total, parts = jax.lax.psum(tree, axes), self.tensor_parts
+        return total if parts == 1 else jax.tree.map(lambda x: x / parts, total)
 
     @functools.cached_property
     def own_blocks(self) -> list[int]:
