@@ -98,7 +98,7 @@ def test_a_wrong_flag_gets_our_name_for_it(argv, hint):
         (["train", "a"], "Didn't expect 'a'"),
         (["export", "run"], "Give --output"),
         (["export", "run", "--format=onnx"], "one of <ginrail|hf>"),
-        (["sample", "run", "--top_k=0"], "0 is not a positive integer"),
+        (["sample", "run", "--top_k=-1"], "-1 is not a non-negative integer"),
     ],
 )
 def test_a_command_that_departs_from_its_usage_is_shown_it(argv, problem):

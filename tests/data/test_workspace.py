@@ -166,7 +166,7 @@ class Cluster:
         lease = SimpleNamespace(holds=lambda: True)
         result = function(tasks, size, lease) if end == "COMPLETED" else None
         return SimpleNamespace(
-            end=lambda: end, result=lambda: result, number=7, log="7.err", stop=int
+            end=lambda: end, results=lambda: [result], number=7, log="7.err", stop=int
         )
 
 

@@ -7,14 +7,14 @@ from ginrail.config import load_config
 from ginrail.optim import Adam
 from ginrail.runs import migrations
 from ginrail.training import Trainer
-from ginrail.training.defaults import library_defaults
+from ginrail.training.defaults import library_defaults, parameters_of
 from ginrail.training.settings import settings_of
 from support.commands import MICRO, command
 
 SHORT = "--gin.Trainer.log_every=1", "--gin.Trainer.checkpoint_every=2"
 
 
-def test_a_run_resumes_as_it_began_after_a_default_has_changed(tmp_path, monkeypatch):
+def test_a_run_resumes_as_it_began_after_a_default_has_changed(tmp_path, monkeypatch, request):
     def train(folder, *flags, steps, status=0):
         flags = *flags, *SHORT, f"--gin.Trainer.steps={steps}", f"--output_dir={tmp_path / folder}"
         return command("train", *flags, "--json", status=status)
@@ -26,6 +26,9 @@ def test_a_run_resumes_as_it_began_after_a_default_has_changed(tmp_path, monkeyp
 
     rate, _, *others = Adam.__defaults__
     monkeypatch.setattr(Adam, "__defaults__", (rate, 0.1, *others))
+    # As a new release would be in a new process.
+    parameters_of.cache_clear()
+    request.addfinalizer(parameters_of.cache_clear)
     refusal = train("run", *MICRO, steps=4, status=2).stderr
     config = f"--config={tmp_path / 'run/config.gin'}"
     assert "Adam.b1: 0.9 -> 0.1" in refusal and f"train {config} --output_dir=" in refusal

@@ -38,7 +38,7 @@ from ginrail.optim import (
 )
 from ginrail.parallel.layouts import OnMesh
 from ginrail.parallel.mesh import MeshShape
-from ginrail.training import Objective, Trainer
+from ginrail.training import Objective, PretrainedLM, Trainer
 from ginrail.training.step.flops import count_flops
 from ginrail.training.step.optimizer import Optimizer
 from ginrail.training.step.passes import StepInputs
@@ -76,9 +76,8 @@ def shipped_models():
     rank nor name."""
     found = {}
     for path in sorted(SHIPPED.glob("*.gin")):
-        if not path.name.startswith(("finetune", "moe")):
-            load_config(path)
-            model = Trainer().model
+        load_config(path)
+        if not isinstance(model := Trainer().model, PretrainedLM) and "moe" not in path.name:
             if depths := {"n_layers", "depth"} & vars(model).keys():
                 model = replace(model, **dict.fromkeys(depths, 1))
             found[re.sub(r"[\d.]+", "", repr(model))] = model

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from ginrail.base.axes import EXPERT, TENSOR, Divided
 from ginrail.base.errors import UsageError
 from ginrail.base.params import TOP_K
-from ginrail.base.ranges import Count, Natural
+from ginrail.base.ranges import Count
 from ginrail.core import (
     Layer,
     child,
@@ -58,7 +58,7 @@ class Experts:
     hidden: Count
     n_experts: Count = 8
     top_k: Count = 2
-    n_shared: Natural = 0
+    n_shared: Count | Literal[0] = 0
     router: Layer = _ROUTER
     activation: Activation = "silu"
     gated: bool = True
