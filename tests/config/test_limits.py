@@ -16,7 +16,7 @@ HUGE = 10**20
 # Where a huge number means never, or all.
 UNLIMITED = {"steps", "log_every", "eval_every", "checkpoint_every", "keep_every", "max_skipped"}
 UNLIMITED |= {"eval_examples", "keep_checkpoints", "loss_chunk_size"}
-INFINITE = {"clip_norm", "checkpoint_seconds", "checkpoint_timeout"}
+INFINITE = {"clip_norm", "checkpoint_seconds", "checkpoint_timeout", "reward_timeout"}
 
 
 def takes(annotation, value):
