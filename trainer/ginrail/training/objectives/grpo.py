@@ -91,7 +91,7 @@ class GRPO(Objective):
             "cut_short": [[x.stop_token is None for x in group] for group in groups],
             **dict(zip(self._names, np.moveaxis(each, 2, 0), strict=False)),
         }
-        features = {name: np.mean(x, 1, np.float32) for name, x in figures.items()}
+        features: dict[str, Any] = {name: np.mean(x, 1, np.float32) for name, x in figures.items()}
         features["sample"] = [
             f"{''.join(model.vocabulary.decode(prompt))}{own[0]}\nReward: {reward:g}"
             for prompt, own, reward in zip(prompts, texts, rewards[:, 0], strict=True)

@@ -54,7 +54,9 @@ class Request:
             # An empty text stands for the start of a line.
             return prompt_tokens(vocabulary, self.conversation["messages"][0]["content"] or "\n")
         chat = ChatFormat(vocabulary)
-        today = {"strftime_now": datetime.datetime.now().strftime} if is_dated else {}
+        today: dict[str, Any] = (
+            {"strftime_now": datetime.datetime.now().strftime} if is_dated else {}
+        )
         render = functools.partial(chat.render, add_generation_prompt=True, **today)
         try:
             spelt = self.conversation if chat.is_default else as_prompt(self.conversation, render)
