@@ -45,7 +45,7 @@ def test_values_are_read_as_gin_would_write_them(tmp_path):
 @pytest.mark.slow
 def test_a_shipped_sweep_passes_its_checks(path):
     configs = {"shakespeare": "gru_lm.gin", "attention": "reformer_8k.gin"}
-    configs["scaling"] = "decoder_scaling.gin"
+    configs |= {"scaling": "decoder_scaling.gin", "population": "decoder_tiny.gin"}
     config = configs.get(path.stem.partition("_")[0], "reformer.gin")
     experiment = surveyed(Experiment(read_space(path.name), [config], [], None), False)
     assert experiment.definition().space["direction"] == "minimize"

@@ -2,7 +2,6 @@
 
 import os
 import signal
-from dataclasses import replace
 
 import gin
 import jax
@@ -67,23 +66,6 @@ def test_a_signal_saves_every_open_run(tmp_path):
         os.kill(os.getpid(), signal.SIGTERM)
         second.advance(4)
     assert (saved_steps(tmp_path / "a"), saved_steps(tmp_path / "b")) == ([2], [1])
-
-
-def test_a_run_adopts_another_s_state_and_keeps_its_own_config(tmp_path):
-    a = toy_trainer(tmp_path / "a", seed=1)
-    b = toy_trainer(tmp_path / "b", model=replace(a.model, dropout=0.5), **at_rate(0.0))
-    with a.open() as leader, b.open() as follower:
-        leader.advance(2)
-        with pytest.raises(UsageError, match="at step 0 can't adopt one at step 2"):
-            follower.adopt(leader)
-        follower.advance(2)
-        follower.adopt(leader)
-        expected = jax.tree.map(np.array, leader.variables.params)
-        leader.advance(1)
-        follower.advance(2)
-    assert saved_steps(tmp_path / "b") == [3, 4]
-    assert_close(b.variables.params, expected, 0)
-    assert set(map(float, b.variables.state.values())) == {0.5}
 
 
 def test_steps_are_shared_only_where_nothing_that_shapes_them_differs(tmp_path):

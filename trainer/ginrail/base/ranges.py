@@ -85,8 +85,8 @@ def checked(name: str, value: Any, annotation: Any, shown: Any = None) -> Any:
 
 def _no_stages(name: str, stages: dict[Any, Any]) -> str:
     return (
-        f"{name} is {repr(stages)[:200]}, but only Trainer.batch_size, Text.seq_len and "
-        f"Mixture.weights have stages. Give it one value for all, as in "
+        f"{name} is {repr(stages)[:200]}, but only Trainer.batch_size, Text.seq_len, "
+        "Mixture.weights and a schedule's height have stages. Give it one value for all, as in "
         f"--gin.{name}={[*stages.values()][-1]!r}."
     )
 

@@ -111,8 +111,9 @@ def _sweep(flags: Any, name: str, folder: str, executor: Executor | None) -> Non
         command=_command(flags, folder),
     )
     states = [result.state for result in results]
-    counts = {state: states.count(state) for state in ("complete", "pruned", "failed")}
-    steps = sum(result.steps for result in results)
+    cut = "paused" if space.population else "pruned"
+    counts = {state: states.count(state) for state in ("complete", cut, "failed")}
+    steps = sum(max(0, result.steps - result.after) for result in results)
     if flags.json:
         result = {space.metric: ranks[0].mean, **counts, "steps": steps}
         print(json.dumps(result | {"ranking": list(map(dataclasses.asdict, ranks))}))

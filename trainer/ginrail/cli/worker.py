@@ -111,10 +111,12 @@ def _trial(request: Request, baseline: "Baseline") -> End:
         with abandonable():
             config = load(as_path(request.folder) / TRIAL_CONFIG)
             loaded = gin.config_str()
-            trainer = config.trainer(output_dir=request.folder)
+            branch = {"branch_from": request.origin} if request.origin else {}
+            trainer = config.trainer(output_dir=request.folder, **branch)
             config.require_effect(trainer)
         with config.locating():
-            print_metrics(trainer.train(request.accept_changes, request.profile), json=True)
+            row = trainer.train(request.accept_changes, request.profile, request.until)
+            print_metrics(row, json=True)
         return End(0)
 
     with users_steps() as keep:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -111,19 +111,30 @@ class Config:
 
 
 def load(
-    files: Files, flags: Flags = (), data: str | None = None, untrusted: RunFolder | None = None
+    files: Files,
+    flags: Flags = (),
+    data: str | None = None,
+    untrusted: RunFolder | None = None,
+    dropped: Collection[str] = (),
 ) -> Config:
-    """The config of an `untrusted` folder imports only what its user's own run did."""
+    """The config of an `untrusted` folder imports only what its user's own run did. Bindings
+    of the `dropped` keys are left out."""
     names = [os.fspath(x) for x in ([files] if isinstance(files, str | os.PathLike) else files)]
     try:
-        return _load(names, flags, data, untrusted)
+        return _load(names, flags, data, untrusted, dropped)
     except RecursionError:
         raise UsageError(
             f"{names[-1]}: Its macros or references nest too deeply. Flatten them."
         ) from None
 
 
-def _load(names: list[str], flags: Flags, data: str | None, untrusted: RunFolder | None) -> Config:
+def _load(
+    names: list[str],
+    flags: Flags,
+    data: str | None,
+    untrusted: RunFolder | None,
+    dropped: Collection[str],
+) -> Config:
     statements = read_files(names)
     written = defaults.outdated(x for x in statements if isinstance(x, Default))
     written += (x for x in statements if isinstance(x, Binding))
@@ -131,6 +142,7 @@ def _load(names: list[str], flags: Flags, data: str | None, untrusted: RunFolder
 
     modules, folders = import_all(statements, untrusted)
     written = [with_known_names(b, modules) for b in written if b.key not in NOTES]
+    written = [b for b in written if b.key not in dropped]
     if data is not None:
         written.append(_data_binding(data, {b.key: b for b in written}))
     used, unproven = bindings_in_use(written, names[-1])

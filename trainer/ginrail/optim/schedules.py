@@ -11,6 +11,7 @@ import numpy as np
 from ginrail.base.direction import Goal
 from ginrail.base.errors import UsageError, did_you_mean
 from ginrail.base.ranges import AnyCount, Fraction, Natural, NonNegative, Positive, Rate
+from ginrail.base.stages import Staged, at_step
 
 History = Sequence[Mapping[str, float]]
 Schedule = Callable[[History, int], Mapping[str, float]]
@@ -26,7 +27,7 @@ class MultifactorSchedule:
     Args:
         factors: any of `constant`, `linear_warmup`, `rsqrt_decay`, `rsqrt_normalized_decay`,
             `decay_every`, `cosine_decay` and `linear_decay`, joined by `*`.
-        constant: the factor `constant`.
+        constant: the factor `constant`. `{first step: value}` makes stages.
         warmup_steps: `linear_warmup` is min(1, step / warmup_steps), and `rsqrt_decay` is 1 /
             sqrt(max(step, warmup_steps)). `rsqrt_normalized_decay` is that, scaled to be 1 at the
             end of the warm-up.
@@ -40,7 +41,7 @@ class MultifactorSchedule:
     """
 
     factors: str = "constant * linear_warmup * rsqrt_normalized_decay"
-    constant: NonNegative = 1e-3
+    constant: Staged[NonNegative] = 1e-3
     warmup_steps: Natural = 100
     decay_factor: Positive = 0.5
     steps_per_decay: AnyCount = 20_000
@@ -61,7 +62,7 @@ class MultifactorSchedule:
             return fall / rise if fall < rise else 1
 
         factors: dict[str, Callable[[], float]] = {
-            "constant": lambda: self.constant,
+            "constant": lambda: at_step(self.constant, step),
             "linear_warmup": lambda: rise,
             "rsqrt_decay": lambda: max(step, warmup) ** -0.5,
             "rsqrt_normalized_decay": lambda: math.sqrt(warmup / max(step, warmup)),
@@ -118,7 +119,7 @@ class WarmupStableDecay:
     """A linear warm-up, a constant stretch, and a linear decay that ends at the last step.
 
     Args:
-        peak: the highest value.
+        peak: the highest value. `{first step: value}` makes stages.
         warmup_steps: the steps over which it rises to that.
         decay_share: the last share of the steps, over which it falls.
         floor: the last value, as a share of the peak.
@@ -126,7 +127,7 @@ class WarmupStableDecay:
         name: the entry that it sets.
     """
 
-    peak: NonNegative = 1e-3
+    peak: Staged[NonNegative] = 1e-3
     warmup_steps: Natural = 100
     decay_share: Fraction = 0.2
     floor: Rate = 0.0
@@ -146,7 +147,7 @@ class WarmupCosine:
         peak, warmup_steps, floor, steps, name: as in `WarmupStableDecay`.
     """
 
-    peak: NonNegative = 1e-3
+    peak: Staged[NonNegative] = 1e-3
     warmup_steps: Natural = 100
     floor: Rate = 0.0
     steps: AnyCount | None = None

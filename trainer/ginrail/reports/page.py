@@ -6,6 +6,7 @@ from html import escape
 from ginrail.reports import tables
 from ginrail.reports.drawing import drawn
 from ginrail.reports.figures import Effects, named, plots
+from ginrail.reports.lineage import lineages
 from ginrail.reports.metrics import summary
 from ginrail.reports.ownership import HTML_START
 from ginrail.reports.report import Report
@@ -41,11 +42,12 @@ def page(report: Report, first: Sequence[tuple[str, str]] = ()) -> str:
     sections = [
         *first,
         (results_title(report), as_html(tables.results(report, lists_trials=True))),
+        *(("Population", drawn([x], "svg").decode()) for x in lineages(report.sweeps)),
         ("Learning curves", drawn(plots(report), "svg").decode() + _caption(report)),
         *(
             (f"{x.metric} against each parameter", drawn([Effects(x)], "svg").decode())
             for x in report.sweeps
-            if keys_of(x.results)
+            if keys_of(x.results) and not x.population
         ),
         ("Bindings that differ", as_html(tables.all_differences(report))),
         ("Resumes", as_html(tables.resumes(report))),

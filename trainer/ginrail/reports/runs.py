@@ -106,6 +106,9 @@ class Sweep:
     difference: Difference | None
     # By trial. One that failed before its first step has none.
     runs: dict[int, LoggedRun]
+    # Of a population: its size, and all its trials. `results` has only each member's latest.
+    population: int = 0
+    generations: Sequence[Result] = ()
 
 
 def read_all(paths: Sequence[str]) -> tuple[list[LoggedRun], list[Sweep]]:
@@ -129,9 +132,13 @@ def read_all(paths: Sequence[str]) -> tuple[list[LoggedRun], list[Sweep]]:
 
 def _sweep(name: str, folder: RunFolder) -> Sweep:
     summary = read_results(folder.path)
-    results, metric = summary.trials, summary.metric
+    results, metric = summary.trials[-summary.population :], summary.metric
     folders = {x.trial: RunFolder(folder.path / x.folder) for x in results}
     runs = {n: _run(f"{name}/{n}", own) for n, own in folders.items() if own.description()}
+    for x in results:
+        if x.parent is not None and (run := runs.get(x.trial)):  # Its past is its own.
+            bindings = {key: value for key, value in run.bindings.items() if key != BRANCH_FROM}
+            runs[x.trial] = replace(run, bindings=bindings, starts=run.starts[1:])
     if any(SEED in x.setting for x in results):  # Swept like any binding, and not under `seeds`.
         settings = [{k: v for k, v in x.setting.items() if k != SEED} for x in results]
         results = [
@@ -143,7 +150,8 @@ def _sweep(name: str, folder: RunFolder) -> Sweep:
         steps = [row["step"] for row in runs[trial].rows_of("eval") if row.get(metric) == value]
         runs[trial] = replace(runs[trial], best_step=max(steps, default=None))
     bases = [] if summary.is_checked else [runs[trial].basis(metric) for trial in done]
-    return Sweep(name, metric, summary.direction, results, difference_among(bases), runs)
+    sweep = Sweep(name, metric, summary.direction, results, difference_among(bases), runs)
+    return replace(sweep, population=summary.population, generations=summary.trials)
 
 
 def _run(name: str, folder: RunFolder) -> LoggedRun:

@@ -132,7 +132,7 @@ def _fill_sweep(sweep: Listed, runs: Mapping[str, Listed]) -> None:
     states = []
     for trial in summary.trials:
         run = runs.get(str(path / trial.folder))
-        if run and trial.state in ("pruned", "failed"):
+        if run and trial.state in ("pruned", "paused", "failed"):
             run.note, run.seconds_left = trial.cause or trial.state, None
         # Sweeps that share a database hold no lock.
         is_attended = is_held or (run and run.state == "running")

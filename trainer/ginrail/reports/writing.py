@@ -7,6 +7,7 @@ from ginrail.base.paths import as_path, write_whole
 from ginrail.reports import tables
 from ginrail.reports.drawing import drawn
 from ginrail.reports.figures import Effects, TablePicture, plots
+from ginrail.reports.lineage import lineages
 from ginrail.reports.ownership import SVG_MARK, is_ours
 from ginrail.reports.page import page, results_title
 from ginrail.reports.report import Report
@@ -48,8 +49,9 @@ def _picture(report: Report) -> bytes:
     results = tables.results(report)
     parts = [
         *([TablePicture(results_title(report), results)] if results.rows else []),
+        *lineages(report.sweeps),
         *plots(report),
-        *(Effects(sweep) for sweep in report.sweeps if keys_of(sweep.results)),
+        *(Effects(x) for x in report.sweeps if keys_of(x.results) and not x.population),
         *(TablePicture(title, table) for title, table in others.items() if table.rows),
     ]
     return drawn(parts, "png")
@@ -58,7 +60,9 @@ def _picture(report: Report) -> bytes:
 def _figure(report: Report, form: str) -> bytes:
     if not (report.plotted or report.breakdowns):
         raise UsageError("These runs have logged nothing to draw yet. Train further first.")
-    return drawn(plots(report, is_for_paper=True), form)
+    return drawn(
+        [*lineages(report.sweeps, is_for_paper=True), *plots(report, is_for_paper=True)], form
+    )
 
 
 def _formats_of(scaling: Scaling) -> _Formats:

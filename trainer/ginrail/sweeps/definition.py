@@ -37,6 +37,11 @@ class Definition:
             if key not in self.fingerprints or differ(old.get(key, ""), self.fingerprints[key])
         }
 
+    def may_accept(self, changes: Mapping[str, str]) -> bool:
+        """No one config could repeat a member whose ancestors had another."""
+        fixed = {"metric", "direction", "population"}
+        return "population" not in self.space and not changes.keys() & fixed
+
     def refusal(
         self, old: Mapping[str, str], defaults: Mapping[str, str], command: Sequence[str]
     ) -> UsageError:
@@ -44,7 +49,7 @@ class Definition:
         changes, before = self.changes_since(old, defaults), {**defaults, **old}
         lines = ["This sweep began with another search space, config or data:"]
         lines += [f"  {line}" for line in changes.values()]
-        if changes.keys() & {"metric", "direction"}:
+        if not self.may_accept(changes):
             lines.append("Use another --output_dir and --study.")
         else:
             lines.append(

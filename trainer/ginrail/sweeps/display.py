@@ -73,6 +73,7 @@ def _line(result: Result, metric: str) -> str:
     start = f"trial {result.trial}  {result.state}"
     if result.state == "running":
         seed = {} if result.seed is None else {"seed": str(result.seed)}
+        start += "" if result.parent is None else f" from trial {result.parent}"
         return f"{start}  {describe_setting(result.setting | seed)}"
     return f"{start} at step {result.steps}  {result.cause or f'{metric} {_number(result.value)}'}"
 

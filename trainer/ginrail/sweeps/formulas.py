@@ -13,6 +13,8 @@ from typing import Any
 from ginrail.base.errors import UsageError, did_you_mean
 
 MAX_LENGTH = 200
+# As gin writes one.
+NUMBER = r"-?[\d.]+(e[-+]?\d+)?"
 
 _OPERATORS: dict[type, Callable[..., float]] = {
     ast.Add: operator.add,
@@ -124,7 +126,7 @@ class Derivation:
             numbers = {}
             for name, key in self.inputs[formula].items():
                 text = own[key] if key in own else self._config[key]
-                if not re.fullmatch(r"-?[\d.]+(e[-+]?\d+)?", text):
+                if not re.fullmatch(NUMBER, text):
                     raise formula.error(f"needs a number, but {key} is {text[:80]}")
                 numbers[name] = float(text)
             own[formula.key] = formula.value(numbers)

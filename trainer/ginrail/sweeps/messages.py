@@ -45,7 +45,7 @@ class End(NamedTuple):
         if is_out_of_memory(error):
             cause = OUT_OF_MEMORY
         elif isinstance(error, Diverged):
-            cause = f"diverged: {cause.partition(': ')[2]}"
+            cause = f"diverged: {cause.partition(': ')[2] or cause}"
         elif not isinstance(error, Stop):
             cause = f"{type(error).__name__}: {first_line(error)}"
         return cls(
@@ -111,3 +111,6 @@ class Request(NamedTuple):
     profile: tuple[int, int] | None = None
     # On the worker's disk.
     log: str | None = None
+    # In a population: the checkpoint that it branches from, and the step at which it pauses.
+    origin: str | None = None
+    until: int | None = None

@@ -1,6 +1,7 @@
 """The sweep file. It is read as YAML's nodes, which keep their lines and leave 1e-3 as written."""
 
 import math
+import re
 import typing
 from pathlib import PurePath
 from typing import Annotated, Any, NamedTuple, NoReturn
@@ -14,7 +15,7 @@ from ginrail.base.ranges import Count, Natural, checked
 from ginrail.base.shipped import SHIPPED
 from ginrail.config.reading import MAX_BYTES, read_flag, text_of
 from ginrail.config.statements import located
-from ginrail.sweeps.formulas import Formula
+from ginrail.sweeps.formulas import NUMBER, Formula
 from ginrail.sweeps.space import Choices, EarlyStopping, Range, Space
 
 # How many values the whole file may list, and one range of a grid may span.
@@ -23,6 +24,7 @@ MAX_LISTED, MAX_GRID_RANGE = 100_000, 1_000_000
 _OPTIONS = {
     "sampler": typing.get_type_hints(Space)["sampler"],
     "trials": Count,
+    "population": Annotated[Count, Ge(2)],
     "metric": str,
     "direction": typing.get_type_hints(Space)["direction"],
     "seeds": Annotated[list[Natural], MinLen(1)],
@@ -115,7 +117,9 @@ class _Reader:
             else:
                 axes.append(self._choices({key: line}))
         ranges = [axis for axis in axes if isinstance(axis, Range)]
-        options.setdefault("sampler", "tpe" if ranges else "grid")
+        options.setdefault(
+            "sampler", "pbt" if "population" in options else "tpe" if ranges else "grid"
+        )
         if not axes:
             raise UsageError(
                 f"{self._path}:1: Nothing varies. Add a line like Trainer.seed: [0, 1]."
@@ -126,8 +130,27 @@ class _Reader:
             if "Trainer.seed" in self._varied:
                 self._varied["Trainer.seed"].refuse("`seeds` sets this too. Drop one.")
             options["seeds"] = list(dict.fromkeys(options["seeds"]))
+        if options["sampler"] == "pbt" or "population" in options:
+            self._require_population(options, lines, axes)
         places = {key: line.where for key, line in self._varied.items()}
         return Space(axes, places, is_direction_stated="direction" in options, **options)
+
+    def _require_population(
+        self, options: dict[str, Any], lines: dict[str, _Line], axes: list[Choices | Range]
+    ) -> None:
+        if options["sampler"] != "pbt" or "population" not in options:
+            lines["sampler"].refuse("Give `sampler: pbt` and `population: N` together, or neither.")
+        for key in sorted(options.keys() & {"trials", "early_stopping"}):
+            lines[key].refuse(f"All of a population's members train to the end. Drop `{key}`.")
+        if len(options.get("seeds", ())) > 1:
+            lines["seeds"].refuse("A population's members share one seed. Sweep once for each.")
+        listed = (x for axis in axes if isinstance(axis, Choices) for x in axis.options)
+        for key, value in (item for setting in listed for item in setting.items()):
+            if not re.fullmatch(NUMBER, value):
+                self._varied[key].refuse(
+                    f"A population varies only numbers, and {key} has {value[:80]}. Bind it in "
+                    "the config."
+                )
 
     def _choices(self, lines: dict[str, _Line]) -> Choices:
         columns = {}

@@ -42,6 +42,9 @@ class Result:
     parameters: int | None = None
     tokens: int | None = None
     flops: int | None = None
+    # In a population: the trial whose state it began with, and that state's step.
+    parent: int | None = None
+    after: int = 0
 
     @property
     def folder(self) -> str:
@@ -65,6 +68,8 @@ class Summary:
     direction: Literal["minimize", "maximize"]
     # Whether the sweep made sure that its trials' figures are comparable.
     is_checked: bool = False
+    # How many trials make a generation, if they are a population's.
+    population: int = 0
 
 
 def folder_of(trial: int) -> str:
@@ -80,6 +85,15 @@ def grouped(results: Iterable[Result]) -> list[list[Result]]:
     for result in results:
         groups.setdefault(result.group, []).append(result)
     return list(groups.values())
+
+
+def lineage(results: Sequence[Result], trial: int) -> list[Result]:
+    """A trial's ancestors from the first on, and then itself."""
+    by_number = {x.trial: x for x in results}
+    found = [by_number[trial]]
+    while (parent := found[-1].parent) is not None:
+        found.append(by_number[parent])
+    return found[::-1]
 
 
 def ranking(results: Sequence[Result], direction: str, seeds: int) -> list[Rank]:
@@ -98,6 +112,7 @@ def write_results(folder: epath.Path, summary: Summary) -> None:
     summary = dataclasses.replace(summary, trials=_with_scales(summary.trials, folder))
     keys = keys_of(summary.trials)
     names = "seed", "state", "value", "steps", "cause", "folder", *Scale._fields
+    names += ("parent",) if summary.population else ()
     rows: list[list[Any]] = [["trial", *keys, *names]]
     for x in summary.trials:
         cells = [x.setting.get(key, "").removeprefix("'").removesuffix("'") for key in keys]

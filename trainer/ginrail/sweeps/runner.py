@@ -55,6 +55,19 @@ class Runner:
             self._stop(list(self._running.values()))
             raise Interrupted(STOPPED) if isinstance(stop, Interrupted) else stop from None
 
+    def config_text(self, trial: Trial) -> str:
+        return self.consistency.experiment.config_text(trial.setting, trial.seed)
+
+    def _request_for(self, trial: Trial, trainer: Trainer) -> Request:
+        return self.request._replace(folder=str(self.consistency.folder_of(trial.number)))
+
+    def _outcome(self, watch: Watch) -> tuple[str, str]:
+        """The state of a trial that has ended well, and its cause."""
+        return "complete", ""
+
+    def _is_over(self, results: list[Result]) -> bool:
+        return all(result.state != "running" for result in results) and not self._has_more
+
     def _run(self) -> None:
         asked, results = -float("inf"), list[Result]()
         # In a bucket, each look at a trial's log is a request.
@@ -65,7 +78,7 @@ class Runner:
                 self._fill()
                 asked, before, results = time.monotonic(), results, self.study.results()
                 self.publish(self._live(results), before != results)
-                if all(result.state != "running" for result in results) and not self._has_more:
+                if self._is_over(results):
                     return
             self.executor.wait(pause)
         raise Interrupted(STOPPED)
@@ -83,7 +96,7 @@ class Runner:
         is_new = not (folder / TRIAL_CONFIG).exists()
         self.consistency.require_same_config()
         try:
-            text = self.consistency.experiment.config_text(trial.setting, trial.seed)
+            text = self.config_text(trial)
         except UsageError as error:
             # After an accepted change, a trial goes on with the config that it began with.
             if is_new:
@@ -95,8 +108,8 @@ class Runner:
         build: Callable[..., Trainer] = Trainer if is_new else load(config).trainer
         trainer = build(output_dir=str(folder))
         last_step = trainer.steps if trainer.length_option == "steps" else None
-        watch = Watch(folder, self.consistency.experiment.space, last_step)
-        request = self.request._replace(folder=str(folder))
+        watch = Watch(folder, self.consistency.experiment.space, last_step, trial.after)
+        request = self._request_for(trial, trainer)
         job = self.executor.start(request, worker)
         self._running[worker] = _Running(trial, request, watch, job, is_second_try)
         return True
@@ -136,7 +149,7 @@ class Runner:
         if cause := end.cause if status else watch.lack_of_result:
             return self._end(worker, "failed", cause)
         self.consistency.require_same_eval_set(number)
-        return self._end(worker, "complete")
+        return self._end(worker, *self._outcome(watch))
 
     def _begin_again(self, worker: int) -> bool:
         self._stop([running := self._running[worker]])

@@ -16,6 +16,8 @@ from ginrail.sweeps.formulas import Formula
 
 # For each gin key, its value as a config would write it.
 Setting = dict[str, str]
+# How far a population moves a value, as a share of its range.
+PERTURBATION = 0.1
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,12 @@ class Choices:
 
     def landmarks(self) -> list[Any]:
         return list(range(len(self.options)))
+
+    def drawn(self, quantile: float) -> int:
+        return int(quantile * len(self.options))
+
+    def perturbed(self, value: int, is_up: bool) -> int:
+        return min(max(value + (1 if is_up else -1), 0), len(self.options) - 1)
 
     def described(self) -> dict[str, str]:
         keys, values = self.options[0], [", ".join(option.values()) for option in self.options]
@@ -78,6 +86,25 @@ class Range:
         between = [] if self.kind == "integer" else [self.low + (self.high - self.low) / math.pi]
         return [self.low, self.high, *between]
 
+    def drawn(self, quantile: float) -> float:
+        if self.kind == "integer":
+            return self.low + int(quantile * (self.high - self.low + 1))
+        return self._moved(self.low, quantile)
+
+    def perturbed(self, value: float, is_up: bool) -> float:
+        return self._moved(value, PERTURBATION if is_up else -PERTURBATION)
+
+    def _moved(self, value: float, share: float) -> float:
+        """By a share of the range. Six digits are easier to read, and alike on all machines."""
+        shift = share * (self.high - self.low)
+        if self.kind == "integer":
+            value += int(math.copysign(max(1, round(abs(shift))), share))
+        else:
+            is_log = self.kind == "log_uniform"
+            value = value * (self.high / self.low) ** share if is_log else value + shift
+            value = float(f"{value:.6g}")
+        return min(max(value, self.low), self.high)
+
     def described(self) -> dict[str, str]:
         return {self.key: f"{self.kind} from {self.low} to {self.high}"}
 
@@ -100,7 +127,7 @@ class Space:
     axes: list[Choices | Range]
     # For each gin key, its place in the sweep file.
     places: dict[str, str]
-    sampler: Literal["grid", "random", "tpe"] = "grid"
+    sampler: Literal["grid", "random", "tpe", "pbt"] = "grid"
     trials: int | None = None
     metric: str = "loss"
     direction: Literal["minimize", "maximize"] = "minimize"
@@ -113,6 +140,9 @@ class Space:
     is_by_best: bool = False
     # A setting leaves their bindings out, and an Experiment adds them.
     derived: list[Formula] = field(default_factory=list)
+    # With `pbt`: how many members there are, and the seed that they and its decisions have.
+    population: int = 0
+    population_seed: int = 0
 
     def best_of(self, values: Iterable[Any]) -> float:
         return (max if self.direction == "maximize" else min)(values)
@@ -143,6 +173,7 @@ class Space:
         names = "sampler", "metric", "direction", "seeds", "early_stopping"
         axes = {key: text for axis in self.axes for key, text in axis.described().items()}
         axes |= {formula.key: str(formula) for formula in self.derived}
+        axes |= {"population": str(self.population)} if self.population else {}
         return axes | {name: str(getattr(self, name)) for name in names}
 
     @staticmethod

@@ -11,6 +11,7 @@ from optuna.trial import FrozenTrial, TrialState
 from ginrail.runs.migrations import old_defaults
 from ginrail.runs.record import require_known_format
 from ginrail.sweeps.definition import Definition
+from ginrail.sweeps.evolution import next_member
 from ginrail.sweeps.results import FORMAT_VERSION, Result
 from ginrail.sweeps.space import Setting, Space
 from ginrail.sweeps.storage import Storage
@@ -21,6 +22,7 @@ _STATES = {
     "running": TrialState.RUNNING,
     "complete": TrialState.COMPLETE,
     "pruned": TrialState.PRUNED,
+    "paused": TrialState.PRUNED,
     "failed": TrialState.FAIL,
 }
 
@@ -30,6 +32,9 @@ class Trial:
     number: int
     setting: Setting
     seed: int | None
+    # As in a Result.
+    parent: int | None = None
+    after: int = 0
 
 
 class Study:
@@ -57,7 +62,7 @@ class Study:
             began = stored if self._trials() and "definition" in stored else now
             old = began["definition"], began.get("defaults", old_defaults())
             changes = definition.changes_since(*old)
-            if changes.keys() & {"metric", "direction"} or (changes and not accept):
+            if changes and not (accept and definition.may_accept(changes)):
                 raise definition.refusal(*old, command)
             forgotten: dict[str, Any] = {"fingerprints": {}} if accept else {}
             self._study.set_user_attr("ginrail", stored | now | forgotten)
@@ -110,6 +115,7 @@ class Study:
     def results(self) -> list[Result]:
         def result(trial: FrozenTrial) -> Result:
             state = next(name for name, state in _STATES.items() if state == trial.state)
+            state = "paused" if state == "pruned" and self._space.population else state
             step, latest = max(trial.intermediate_values.items(), default=(0, None))
             end = trial.user_attrs.get("end", {"steps": step, "cause": ""})
             value = None if state == "failed" else latest if trial.value is None else trial.value
@@ -123,7 +129,8 @@ class Study:
 
     def _add(self, trials: list[FrozenTrial]) -> bool:
         """False if none is left. One with fixed parameters is added in one transaction."""
-        for params, start in self._missing(trials):
+        missing = self._next_member if self._space.population else self._missing
+        for params, start in missing(trials):
             template = optuna.trial.create_trial(
                 state=TrialState.RUNNING,
                 params=params,
@@ -156,6 +163,13 @@ class Study:
                 if frozenset(self._space.setting(params).items()) not in tried:
                     yield params, self._first_of(len(trials), params)
 
+    def _next_member(self, trials: list[FrozenTrial]) -> Iterator[tuple[dict[str, Any], _Start]]:
+        if member := next_member(self._space, self.results(), [x.params for x in trials]):
+            start = self._first_of(len(trials), member.params)
+            if member.parent:
+                start |= {"parent": member.parent.trial, "after": member.parent.steps}
+            yield member.params, start
+
     def _first_of(self, group: int, params: dict[str, Any]) -> _Start:
         setting = self._space.setting(params)
         return {"group": group, "seed": self._space.seeds[0], "setting": setting}
@@ -169,7 +183,7 @@ class Study:
             params = {axis.name: axis.suggest(trial) for axis in self._space.axes}
             trial.set_user_attr("start", self._first_of(number, params))
         start = self._frozen(number).user_attrs["start"]
-        return Trial(number, start["setting"], start["seed"])
+        return Trial(number, **{key: x for key, x in start.items() if key != "group"})
 
     def _trials(self) -> list[FrozenTrial]:
         return self._study.get_trials(deepcopy=False)

@@ -66,7 +66,21 @@ def surveyed(experiment: Experiment, accept_other_data: bool) -> Experiment:
                 f"{describe_setting(second)}, since they have different {difference}. "
                 + _ADVICE[difference]
             )
-    return replace(experiment, space=space)
+    return replace(experiment, space=_for_population(space, trainer) if space.population else space)
+
+
+def _for_population(space: Space, trainer: Trainer) -> Space:
+    if space.is_by_best:
+        raise UsageError("All of a population's members train to the end. Drop EarlyStopping.")
+    if trainer.branch_from:
+        raise UsageError("A population starts at step 0. Name its weights in Trainer.init_from.")
+    if trainer.length_option == "steps" and trainer.eval_every >= trainer.steps:
+        raise UsageError(
+            f"A population changes at evaluations, and has none before step {trainer.steps}, its "
+            "last. Lower Trainer.eval_every."
+        )
+    (seed,) = space.seeds
+    return replace(space, population_seed=trainer.seed if seed is None else seed)
 
 
 def _with_direction(space: Space, stated: set[bool]) -> Space:

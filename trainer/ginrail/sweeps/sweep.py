@@ -1,6 +1,7 @@
 """A whole sweep, from its checks to its best config."""
 
 import contextlib
+from functools import partial
 
 import optuna
 
@@ -12,12 +13,14 @@ from ginrail.sweeps import folder, results
 from ginrail.sweeps.consistency import Consistency
 from ginrail.sweeps.display import Display
 from ginrail.sweeps.experiment import Experiment
+from ginrail.sweeps.histories import Histories
 from ginrail.sweeps.local import Executor
 from ginrail.sweeps.messages import Request
+from ginrail.sweeps.population import PopulationRunner
 from ginrail.sweeps.results import Rank, Result, Summary
 from ginrail.sweeps.runner import Runner
 from ginrail.sweeps.storage import Storage
-from ginrail.sweeps.study import Study
+from ginrail.sweeps.study import Study, Trial
 from ginrail.sweeps.survey import surveyed
 
 
@@ -38,12 +41,19 @@ def sweep(
     """`command` is this one's command line, without any secret. If it `is_shared`, other sweeps
     may be using the folder too."""
     space, limit = experiment.space, trials or experiment.space.trials
-    if space.sampler != "grid" and limit is None:
+    if space.population and limit:
+        raise UsageError("`population` says how many members there are. Drop --trials.")
+    if space.sampler in ("random", "tpe") and limit is None:
         raise UsageError(f"The {space.sampler} sampler never stops by itself. Give --trials=N.")
     path = as_path(output_dir)
     with abandonable():
         experiment = surveyed(experiment, accept_changes)
         space, definition = experiment.space, experiment.definition()
+        runner_of = (
+            partial(PopulationRunner, histories=Histories(experiment))
+            if space.population
+            else Runner
+        )
     optuna.logging.set_verbosity(optuna.logging.ERROR)
 
     def publish(found: list[Result], has_changed: bool) -> None:
@@ -51,7 +61,13 @@ def sweep(
         display.show(found)
         if has_changed:
             with storage.exclusive():
-                summary = Summary(study.results(), space.metric, space.direction, is_checked=True)
+                summary = Summary(
+                    study.results(),
+                    space.metric,
+                    space.direction,
+                    is_checked=True,
+                    population=space.population,
+                )
                 results.write_results(path, summary)
 
     with contextlib.ExitStack() as stack:
@@ -68,14 +84,15 @@ def sweep(
         consistency = Consistency(experiment, definition, study, path, accept_changes)
         consistency.require_same_code()
         request = Request("", accept_changes, profile)
-        Runner(study, consistency, executor, workers, request, stop.is_set, publish).run()
+        runner = runner_of(study, consistency, executor, workers, request, stop.is_set, publish)
+        runner.run()
         found = study.results()
         if not (ranks := results.ranking(found, space.direction, len(space.seeds))):
             causes = (f"\nTrial {x.trial}: {x.cause}" for x in found if x.state == "failed")
             table = path / "results.csv"
             raise RunFailure(f"No setting completed. {table} has each cause.{next(causes, '')}")
         consistency.require_same_config()
-        best = experiment.config_text(ranks[0].setting, space.seeds[0])
+        best = runner.config_text(Trial(ranks[0].trials[0], ranks[0].setting, space.seeds[0]))
         with storage.exclusive():
             write_whole(path / "best.gin", best.encode())
     return found, ranks

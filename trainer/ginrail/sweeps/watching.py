@@ -14,9 +14,9 @@ from ginrail.sweeps.space import Space
 
 
 class Watch:
-    def __init__(self, folder: Any, space: Space, last_step: int | None) -> None:
+    def __init__(self, folder: Any, space: Space, last_step: int | None, after: int = 0) -> None:
         self.folder, self._space, self._last_step = as_path(folder), space, last_step
-        self._metric = space.metric
+        self._metric, self._after = space.metric, after
         self._last_evaluation: dict[str, Any] = {}
         # The last line that was read, and where it ends.
         self._line, self._offset = b"", 0
@@ -57,7 +57,7 @@ class Watch:
         new = []
         for row in self._new_rows():
             # Not that of the weights it starts from, or of someone who has trained it further.
-            if not 0 < row["step"] <= self.last_step:
+            if not self._after < row["step"] <= self.last_step:
                 continue
             self.step, value = row["step"], row.get(self._metric)
             if row["split"] == "eval":

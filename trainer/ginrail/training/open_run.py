@@ -5,8 +5,6 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-import jax
-
 from ginrail.base.errors import Interrupted, UsageError
 from ginrail.base.ranges import Natural, checked
 from ginrail.data.loading.batches import Batch, Prefetched
@@ -75,28 +73,6 @@ class OpenRun(Run):
         with self._working():
             self._checkpointing.save_and_wait(self.loop)
 
-    def adopt(self, other: Run) -> None:
-        """Copies the weights, model state and optimizer state of a like run at the same step. This
-        one keeps its config and its place in the data, and saves after its next step."""
-        loop, own, theirs = self.loop, self.loop.state, other.loop.state
-        if other.step != self.step:
-            raise UsageError(
-                f"A run at step {self.step} can't adopt one at step {other.step}. "
-                "Advance both alike."
-            )
-        if self.is_finished:
-            raise UsageError("A finished run can't adopt another. Raise its Trainer.steps.")
-        if _types(theirs) != _types(own):
-            raise UsageError("A run can only adopt one with the same model and kind of optimizer.")
-        arrays, tree = jax.tree.flatten(own)
-        places = [x.sharding for x in arrays]
-        copies = jax.device_put(jax.tree.leaves(theirs), places, may_alias=False)
-        adopted = jax.tree.unflatten(tree, copies)
-        # Controls, such as a dropout rate, come from the config.
-        controls = {path: own.variables.state[path] for path in own.rest.control_defaults()}
-        loop.state = adopted.with_model_state(adopted.variables.state | controls)
-        self._checkpointing.note_adoption(loop)
-
     def close(self) -> None:
         """Saves this step, ends the callbacks and frees the folder."""
         if self._resources is not None:
@@ -129,8 +105,3 @@ class OpenRun(Run):
         with self.loop.options.active(), resources:
             yield
             self._resources = resources.pop_all()
-
-
-def _types(state: Any) -> list[Any]:
-    """By path. The constants, such as a dropout rate's default, may differ."""
-    return [(path, x.shape, x.dtype) for path, x in jax.tree.leaves_with_path(state)]

@@ -92,16 +92,22 @@ class Trainer(Options):
         name, entries = self._nontrainable.entry_for(key), self.nontrainable_params
         return np.full(value.shape, entries[name], value.dtype) if name in entries else value
 
-    def train(self, accept_changes: bool = False, profile: tuple[int, int] | None = None) -> Row:
+    def train(
+        self,
+        accept_changes: bool = False,
+        profile: tuple[int, int] | None = None,
+        until: int | None = None,
+    ) -> Row:
         """Trains up to `steps`, and returns the last evaluation, with the `test/` figures.
 
         Args:
             accept_changes: lets it resume with a config or data that change what is learnt.
             profile: the first and the last step of a trace.
+            until: an earlier step at which to save and return. Schedules still end at `steps`.
         """
         with stop_requests():
             with self.open(accept_changes=accept_changes, profile=profile) as run:
-                result = run.advance()
+                result = run.advance(None if until is None else max(0, until - run.step))
             defer_request()
         if not math.isfinite(result.get("loss", 0)):
             with _advice_on_divergence(run.loop):

@@ -113,7 +113,7 @@ def keep_for_good(path: epath.Path) -> None:
 def prune(directory: epath.Path, keep: int, spared: Collection[float | None]) -> set[int]:
     """Deletes all but the latest few. Returns the steps that it found must stay for good."""
     staying = set()
-    for step in steps_in(directory)[:-keep]:
+    for step in steps_in(directory)[: -keep or None]:
         if step not in spared:
             record = record_if_ours(path := directory / str(step))
             if (record and not record.is_permanent) or is_pruned(path):

@@ -41,10 +41,6 @@ class Checkpointing(Callback):
                 self._save(loop)
             self._writer.wait()
 
-    def note_adoption(self, loop: Loop) -> None:
-        """This step's record describes the weights that are gone."""
-        self._settled, self._has_frozen, loop.should_save = loop.record.step, False, True
-
     def on_start(self, run: Run) -> None:
         loop = run.loop
         self._writer = CheckpointWriter(

@@ -63,7 +63,7 @@ def of_model(options: Options, inputs: Sequence[dict[str, Any]]) -> dict[str, st
             jax.ShapeDtypeStruct((_ROWS, *x["shape"]), jax.dtypes.canonicalize_dtype(x["dtype"]))
             for x in inputs
         ]
-        return _program(model.apply, jax.eval_shape(model.init, key, *shapes), key, *shapes)
+        return program_digest(model.apply, jax.eval_shape(model.init, key, *shapes), key, *shapes)
 
     return _of_parts({MODEL: (options.model, digest)})
 
@@ -91,7 +91,7 @@ def of_training(options: Options, splits: Splits) -> dict[str, str]:
 
             return jax.grad(loss, has_aux=True)(variables.params)
 
-        return _program(learn, jax.random.key(0), batch())
+        return program_digest(learn, jax.random.key(0), batch())
 
     def update() -> str:
         nontrainable = Nontrainable(options)
@@ -101,7 +101,7 @@ def of_training(options: Options, splits: Splits) -> dict[str, str]:
             with described_by(variables.constants):
                 return nontrainable.optimizer.first_update(hyperparameters, variables.params)
 
-        return _program(
+        return program_digest(
             step, jax.random.key(0), nontrainable.first_inputs().hyperparameters, batch()
         )
 
@@ -148,7 +148,7 @@ def _of_parts(parts: dict[str, tuple[Any, Callable[[], str]]]) -> dict[str, str]
     return found
 
 
-def _program(function: Callable[..., Any], *arguments: Any) -> str:
+def program_digest(function: Callable[..., Any], *arguments: Any) -> str:
     lowered = jax.jit(lambda *x: function(*x)).trace(*arguments).lower(lowering_platforms=("cpu",))
     # The names of functions are all that a program keeps of the source.
     text = re.sub(r"(func\.func \w+ |call |module )@\S+?(?=[( ])", r"\1", lowered.as_text())
