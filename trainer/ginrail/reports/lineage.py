@@ -1,6 +1,7 @@
 """The figure of a population: who took whose state, and the values that each member had."""
 
 import math
+import statistics
 from typing import Any
 
 from matplotlib.lines import Line2D
@@ -69,7 +70,8 @@ class Lineage:
             axes.plot(*corners([trial]), **_OTHERS)
         axes.plot(*corners(self._best), **_BEST)
         axes.set(title=printable(key), xlabel="step")
-        if (values := corners(self._trials)[1]) and 0 < 8 * min(values) <= max(values):
+        values = corners(self._trials)[1] or [0]
+        if min(values) > 0 and 3 * statistics.median(values) < max(values):
             logarithmic(axes, "y")
 
 
