@@ -111,8 +111,8 @@ def ranking(results: Sequence[Result], direction: str, seeds: int) -> list[Rank]
 def write_results(folder: epath.Path, summary: Summary) -> None:
     summary = dataclasses.replace(summary, trials=_with_scales(summary.trials, folder))
     keys = keys_of(summary.trials)
-    names = "seed", "state", "value", "steps", "cause", "folder", *Scale._fields
-    names += ("parent",) if summary.population else ()
+    names = ["seed", "state", "value", "steps", "cause", "folder", *Scale._fields]
+    names += ["parent"] if summary.population else []
     rows: list[list[Any]] = [["trial", *keys, *names]]
     for x in summary.trials:
         cells = [x.setting.get(key, "").removeprefix("'").removesuffix("'") for key in keys]
