@@ -1,5 +1,6 @@
 """Models, each built from ginrail's layers."""
 
+from ginrail_models.classifier import DecoderClassifier
 from ginrail_models.convnet import LeNet, ResNet
 from ginrail_models.decoder import DecoderLM
 from ginrail_models.flow import ImageFlow
@@ -10,6 +11,7 @@ from ginrail_models.transformer import TransformerLM, Translator
 
 __all__ = [
     "MLP",
+    "DecoderClassifier",
     "DecoderLM",
     "ImageFlow",
     "LeNet",

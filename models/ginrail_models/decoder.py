@@ -8,6 +8,8 @@ import jax
 
 from ginrail.base.ranges import Count, Depth, MayChange, Positive, Rate
 from ginrail.core import Layer, child, scan_layers, splittable
+from ginrail.core.frame import current_frame
+from ginrail.core.naming import Child
 from ginrail.core.transforms.recomputation import Recompute
 from ginrail.layers import Dense, DotProductAttention, Dropout, Embedding, Normal, RMSNorm, Rotary
 from ginrail.layers.attention.kernels.mask import soft_capped
@@ -105,6 +107,11 @@ class DecoderLM(LanguageModel):
         head = Dense(self.vocab_size, bias=False, init=init, axes=("model", "vocab"), role="output")
         logits = embedding.logits if self.tied else child("head", head)
         return x, lambda x: soft_capped(logits(norm(x)), self.logit_soft_cap)
+
+    def hidden_states(self, tokens: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+        """[batch, length, d_model]: what the head would be given, after the last norm."""
+        features, _ = self.features_and_head(tokens, mask)
+        return Child(current_frame().scope.path_of("norm"), self.norm)(features)
 
     def _blocks(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
         inits = depth_scaled(self.init_stddev, self.n_layers)

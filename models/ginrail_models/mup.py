@@ -67,7 +67,7 @@ class _Rules:
         layer, _, name = path.removeprefix(self._prefix).rpartition("/")
         if not info.is_matrix(len(shape)):
             grows = False, "vocab" not in info.axes
-        elif lora.is_adapter(path):  # Its rank stays, and its other side is its kernel's.
+        elif lora.is_factor(path):  # Its rank stays, and its other side is its kernel's.
             inputs, outputs = self._kernels.get(layer, (True, True))
             grows = (inputs, False) if name == lora.DOWN else (False, outputs)
         else:

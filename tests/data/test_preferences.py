@@ -38,6 +38,9 @@ def shown(tmp_path, row, kind=Preferences, ending="jsonl", **options):
         text = chr(tokens[where][0])
         for token, mark in zip(target[0, where], marks[where], strict=True):
             text += ["%s", "[%s]", "{%s}"][int(mark)] % chr(token)
+        if kind is Preferences:  # The last token is an input too.
+            assert text[-1] == chr(tokens[where][-1])
+            text = text[:-1]
         found.append(text.replace("][", "").replace("}{", ""))
     return found
 

@@ -13,7 +13,7 @@ from ginrail.data import (
     ByteLevelBPE,
     Bytes,
     Characters,
-    LabelledText,
+    ParallelText,
     PretrainedTokenizer,
     SentencePiece,
     Text,
@@ -101,9 +101,9 @@ def test_what_cannot_work_is_refused_by_name(tmp_path):
     with pytest.raises(UsageError, match="neither 'bpe' nor 'unigram'"):
         huggingface_files(words, learnt(words)[1], False)
     tiny_tokenizers.published(tmp_path)
-    (tmp_path / "a.csv").write_text("text,label\none,0\ntwo,1")
+    (tmp_path / "a.csv").write_text("en,de\none,un\ntwo,deux")
     with pytest.raises(UsageError, match="must pad with 0"):
-        LabelledText(str(tmp_path / "a.csv"), tokenizer=PretrainedTokenizer(str(tmp_path))).load()
+        ParallelText(str(tmp_path / "a.csv"), tokenizer=PretrainedTokenizer(str(tmp_path))).load()
     with pytest.raises(UsageError, match=r"Can't read the tokenizer .*a\.csv"):
         PretrainedTokenizer(str(tmp_path / "a.csv")).learn([])
     with pytest.raises(UsageError, match="isn't a folder"):

@@ -28,6 +28,7 @@ SMALL = {
     "distill": ["--gin.BASE=hf:base", "--gin.TEACHER=hf:base", "--data=chats.jsonl"],
     "dpo": ["--gin.BASE=hf:base", "--data=pairs.jsonl"],
     "finetune_chat": ["--gin.BASE=hf:base", "--data=chats.jsonl", "--gin.SEQ_LEN=64"],
+    "finetune_classifier": ["--gin.BASE=hf:base", "--data=labelled", "--gin.CLASSES=6"],
     "finetune_text": ["--gin.BASE=hf:base", TEXT, "--gin.SEQ_LEN=16"],
     "flow_images": [IDX, "--gin.ImageFlow.depth=1"],
     "grpo": [
@@ -53,6 +54,7 @@ SMALL = {
     "reformer_recall": ["--gin.SEQ_LEN=32", "--gin.Recall.pairs=4"],
     "reformer_tiny": [TEXT],
     "resnet": [IDX, "--gin.ResNet.widths=[4, 8]"],
+    "reward_model": ["--gin.BASE=hf:base", "--data=pairs.jsonl"],
     "shakespeare_fast": [TEXT],
     "transformer_shakespeare": [TEXT, "--gin.TransformerLM.n_layers=1"],
     "transformer_translate": [
@@ -65,7 +67,7 @@ SMALL = {
 # Each has the model and the kind of data of another, or is trained by other tests.
 ALIKE = ["bench_r4k", "bench_t256", "decoder_tiny", "reformer_duplication", "reformer_enwik8"]
 ALIKE += ["reformer_duplication_1024", "reformer_fast", "reformer_tiny", "shakespeare_fast"]
-ALIKE += ["grpo", "distill", "moe_tiny"]
+ALIKE += ["grpo", "distill", "moe_tiny", "finetune_classifier", "reward_model"]
 
 
 def test_no_shipped_config_is_left_out():

@@ -38,7 +38,7 @@ class ExampleView:
         """Each of its arrays; or its conversations, as 'chat', 'chat 2' and so on."""
         if self._spec.has_only_prompts and self._vocabulary:
             return self._prompt(row, self._vocabulary)
-        if not (self._spec.is_chat and self._vocabulary):
+        if not ((self._spec.is_chat or self._spec.is_plain) and self._vocabulary):
             return {name: self._shown(name, x[row]) for name, x in self.arrays.items()}
         tokens, *packed = (x[row] for x in self._batch.inputs)
         numbers = packed[0] if packed else np.ones_like(tokens)
@@ -99,5 +99,9 @@ class ExampleView:
     def _as_text(self, tokens: np.ndarray, vocabulary: Vocabulary) -> str:
         is_own, limit = special_tokens_of(vocabulary) != (PADDING, None, (END,)), self._limit
         hidden = () if is_own else (PADDING, END)
+        if self._spec.task == "text classification":
+            tokens = tokens[
+                : len(np.trim_zeros(tokens != special_tokens_of(vocabulary).padding, "b"))
+            ]
         text = "".join(vocabulary.decode(int(t) for t in tokens[:limit] if t not in hidden))
         return self._quoted(text[:limit]) + ("..." if max(len(tokens), len(text)) > limit else "")

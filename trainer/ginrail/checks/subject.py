@@ -12,6 +12,7 @@ from ginrail.core.structure import observed_structure
 from ginrail.data.interface import spec_of
 from ginrail.data.loading.batches import Batch
 from ginrail.training import Trainer
+from ginrail_models import DecoderClassifier
 
 EXAMPLES, MAX_TOKENS = 2, 1024
 # Of an output's difference, as a share of the largest output.
@@ -34,7 +35,10 @@ class ModelUnderTest:
         shifted = (index for index, x in enumerate(batch.inputs) if _is_shifted(x, batch))
         declared = {"language modelling": 0, "translation": 1}
         self.history = declared.get(spec_of(trainer.data).task, next(shifted, None))
-        self.is_padded = any(is_tokens(x) and (x[:, -1] == 0).any() for x in batch.inputs)
+        if isinstance(trainer.model, DecoderClassifier):  # It may read such data, for rewards.
+            self.history = None
+        padding = trainer.preflight().steps.options.padding
+        self.is_padded = any(is_tokens(x) and (x[:, -1] == padding).any() for x in batch.inputs)
         length = None if self.history is None else MAX_TOKENS
         self.batch: Batch = jax.tree.map(
             lambda x: x[:EXAMPLES, :length] if x.ndim > 1 else x[:EXAMPLES], batch

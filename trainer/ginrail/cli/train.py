@@ -77,11 +77,16 @@ def _print_sample(trainer: "Trainer", is_signalled: Callable[[], bool]) -> None:
     from ginrail.parallel import hosts
     from ginrail.parallel.messages import only_warning, say
     from ginrail.runs.folder import RunFolder
+    from ginrail.training import BradleyTerry
 
     folder, spec = shlex.quote(str(trainer.output_dir)), spec_of(trainer.data)
+    if isinstance(trainer.objective, BradleyTerry):
+        say(f"To use it: ginrail export {folder} --format=hf --output=FOLDER")
+        return
     # Weights that are sharded over several hosts may be too big for one.
-    if spec.is_chat or (trainer.spreads_weights and not hosts.is_alone()):
-        say(f"To use it: ginrail sample {folder}{' --chat' * spec.is_chat}")
+    if spec.is_chat or spec.is_plain or (trainer.spreads_weights and not hosts.is_alone()):
+        flag = " --chat" * spec.is_chat + " --prompt=TEXT" * spec.is_plain
+        say(f"To use it: ginrail sample {folder}{flag}")
         return
     with only_warning("sample this model"):
         model = TrainedModel(trainer)

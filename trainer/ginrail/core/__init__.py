@@ -6,6 +6,7 @@ from ginrail.core.frame import (
     is_initializing,
     mean_over_devices,
     mode,
+    padding_token,
 )
 from ginrail.core.gradient_check import check_gradients
 from ginrail.core.keys import example_keys, next_key, random_bits
@@ -52,6 +53,7 @@ __all__ = [
     "mean_over_devices",
     "mode",
     "next_key",
+    "padding_token",
     "param",
     "per_example",
     "random_bits",

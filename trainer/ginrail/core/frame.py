@@ -67,6 +67,10 @@ class Prefill(NamedTuple):
     filled: set[str]
 
 
+# The constant that keeps `padding_token` with the variables.
+PADDING = "#padding"
+
+
 class Training(NamedTuple):
     """What a Trainer tells its model."""
 
@@ -76,6 +80,8 @@ class Training(NamedTuple):
     frozen_state: frozenset[str] = frozenset()
     # None outside a Trainer.
     step_version: int | None = None
+    # The token that the data's tokenizer pads with.
+    padding: int = 0
 
 
 @dataclass
@@ -175,6 +181,14 @@ def mode() -> Mode:
 def is_initializing() -> bool:
     """Whether this call creates the variables."""
     return current_frame().initial_state is not None
+
+
+def padding_token() -> int:
+    """What the run's tokenizer pads texts with: 0, unless it is a pretrained one."""
+    frame = current_frame()
+    if is_initializing() and frame.training.padding:
+        frame.constants[PADDING] = frame.training.padding
+    return frame.constants.get(PADDING, 0)
 
 
 def is_frozen(layer: str = "") -> bool:

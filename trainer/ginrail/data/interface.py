@@ -27,6 +27,7 @@ class DataSpec:
         blank_batch: gives one example of the right shapes, so that `ginrail plan` needs no files.
         is_chat: whether the text is conversations, written out by the tokenizer's chat template.
         stages: the lengths by first step, if there are several. `length` is the longest.
+        is_plain: whether the text is prompts and completions, with no template but an end token.
     """
 
     task: Task = "other"
@@ -37,6 +38,7 @@ class DataSpec:
     blank_batch: Callable[[], Batch] | None = None
     is_chat: bool = False
     stages: Mapping[int, int] | None = None
+    is_plain: bool = False
 
     @property
     def has_only_prompts(self) -> bool:

@@ -17,6 +17,7 @@ from ginrail.base.errors import UsageError, first_line
 from ginrail.base.ranges import Count, checked
 from ginrail.core import Transformed, Variables, transform
 from ginrail.core.log_probs import chunked_log_probs
+from ginrail.data.interface import DataSpec
 from ginrail.data.preparation.chats.prompts import Prompt, Prompts, Request, is_one
 from ginrail.data.tokenizers import Vocabulary, prompt_tokens, special_tokens_of
 from ginrail.data.tokenizers.interface import around_documents
@@ -36,6 +37,7 @@ class BoundModel(abc.ABC):
 
     variables: Variables
     sampler = Sampler()
+    _spec = DataSpec()
 
     def __init__(self, model: Transformed) -> None:
         self.transformed, self._apply, self._probe = model, jax.jit(model.apply), Probe(model)
@@ -184,7 +186,7 @@ class BoundModel(abc.ABC):
     def _stopping(self, sampler: Sampler | None, is_chat: bool) -> Sampler:
         sampler, vocabulary = sampler or self.sampler, self.vocabulary
         # Running text has no end tokens, unless its vocabulary puts them after documents.
-        if not (is_chat or around_documents(vocabulary)[1]):
+        if not (is_chat or self._spec.is_plain or around_documents(vocabulary)[1]):
             return sampler
         ends = special_tokens_of(vocabulary).ends
         return replace(sampler, stop_tokens=(*sampler.stop_tokens, *ends))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ginrail.data.loading.padded import pad
-from ginrail.data.tokenizers import END
+from ginrail.data.tokenizers import END, PADDING
 from ginrail.decoding import Beams, Decoder, beam_search
 
 _BATCH = 32
@@ -22,7 +22,7 @@ def translate(decoder: Decoder, sources: Sequence[Sequence[int]], beams: int) ->
 
 
 def padded_batches(
-    sentences: Sequence[Sequence[int]], length: int
+    sentences: Sequence[Sequence[int]], length: int, padding: int = PADDING
 ) -> Iterator[tuple[list[int], np.ndarray]]:
     """Each with the indices of its sentences."""
     longest = max([length, *map(len, sentences)])
@@ -31,7 +31,7 @@ def padded_batches(
     for width in sorted(set(widths)):
         members = [row for row, own in enumerate(widths) if own == width]
         for rows, filled in equal_batches(members):
-            yield rows, pad([sentences[row] for row in filled], width)
+            yield rows, pad([sentences[row] for row in filled], width, padding)
 
 
 def equal_batches(members: list[int]) -> Iterator[tuple[list[int], list[int]]]:

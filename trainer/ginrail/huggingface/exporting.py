@@ -2,7 +2,8 @@
 
 import itertools
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,17 +18,19 @@ from ginrail.core.frame import ByPath
 from ginrail.data.tokenizers import SpecialTokens, bundle
 from ginrail.huggingface.families import Family, model_of
 from ginrail.huggingface.fitting import as_decoder, fitting_family
-from ginrail.huggingface.importing import shapes_of
+from ginrail.huggingface.importing import body_of, shapes_of
 from ginrail.huggingface.tensors import INDEX, WEIGHTS
 from ginrail.layers import lora
 from ginrail.runs.base_models import BaseModel
 from ginrail.runs.lazy import streamed
 from ginrail.runs.tensor_files import serialised
+from ginrail_models.classifier import SCORE, DecoderClassifier
 
 # Of one file of weights.
 FILE_BYTES = 4 * 10**9
 DTYPES = "float32", "bfloat16", "float16"
 METADATA = {"format": "pt"}
+_SCORE = f"{SCORE}/kernel"
 
 # In the order of writing. A config comes last, since with it a folder opens.
 Files = dict[str, Chunks]
@@ -40,10 +43,11 @@ def model_files(
     context: int,
     base: BaseModel | None,
     dtype: str = "float32",
+    class_names: Sequence[str] = (),
 ) -> Files:
     """`Lazy` weights are fetched a few at a time, as their file is written."""
-    model, params = as_decoder(model, variables.params)
-    family, config = fitting_family(model, base)
+    decoder, params = as_decoder(body_of(model), variables.params)
+    family, config = fitting_family(decoder, base)
     generation = generation_config(special, base)
     config = {family.context_key: context} | config
     config |= {"architectures": [family.architecture], "dtype": dtype, "torch_dtype": dtype}
@@ -51,10 +55,29 @@ def model_files(
     # A padding token here keeps its embedding from being trained there, so none is made up.
     config["pad_token_id"] = base.config.get("pad_token_id") if base else None
     shapes = shapes_of(model_of("The export", config)).params
+    others = {bundle.GENERATION: as_json(generation)}
+    if isinstance(model, DecoderClassifier):
+        shapes = {path: x for path, x in shapes.items() if not path.startswith("head/")}
+        shapes[_SCORE], others = params[_SCORE], {}
+        config |= _classifier_config(family, model.n_classes, class_names, special)
     # The nearest value to a tuned weight is mostly the base's own, which would undo the tuning.
     at_random = base is not None and base.dtype == dtype
     weights = _weight_files(family, shapes, replace(variables, params=params), dtype, at_random)
-    return weights | {bundle.GENERATION: as_json(generation), bundle.MODEL: as_json(config)}
+    return weights | others | {bundle.MODEL: as_json(config)}
+
+
+def _classifier_config(
+    family: Family, count: int, names: Sequence[str], special: SpecialTokens
+) -> dict[str, Any]:
+    """transformers finds a text's last token by the padding token."""
+    names = [*names, *(f"LABEL_{number}" for number in range(len(names), count))]
+    kind = re.sub("(ForCausalLM|LMHeadModel)$", "ForSequenceClassification", family.architecture)
+    return {
+        "architectures": [kind.replace("Gemma3For", "Gemma3TextFor")],
+        "pad_token_id": special.padding,
+        "id2label": dict(enumerate(names)),
+        "label2id": {name: number for number, name in enumerate(names)},
+    }
 
 
 def generation_config(special: SpecialTokens, base: BaseModel | None) -> dict[str, Any]:
@@ -102,14 +125,6 @@ def _weight_files(
             files.append([])
         files[-1].append(name)
 
-    def stored(name: str) -> Variables:
-        """What a tensor is made of."""
-        paths = list(tensors[name])
-        for prefix in [path.removesuffix("kernel") for path in paths if path.endswith("kernel")]:
-            paths += prefix + lora.DOWN, prefix + lora.UP
-        params = {path: variables.params[path] for path in paths if path in variables.params}
-        return Variables(params, constants=variables.constants)
-
     def joined(name: str, own: Variables) -> Iterator[np.ndarray]:
         params, tensor = lora.merged(own).params, places[tensors[name][0]]
         # Only a bias that the model doesn't have can be missing.
@@ -134,7 +149,8 @@ def _weight_files(
         file = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else WEIGHTS
         header = {k: x for name in names for k, x in shapes_in(name).items()}
         index |= dict.fromkeys(header, file)
-        arrays = map(joined, names, streamed(list(map(stored, names))))
+        stored = [lora.with_adapters(variables, tensors[name]) for name in names]
+        arrays = map(joined, names, streamed(stored))
         contents[file] = serialised(header, itertools.chain.from_iterable(arrays), METADATA)
     if len(files) > 1:
         total = sum(sizes.values())

@@ -10,7 +10,7 @@ from ginrail.base.errors import UsageError
 from ginrail.core import Variables
 from ginrail.huggingface import peft
 from ginrail.huggingface.exporting import METADATA, Files, as_json, rounded
-from ginrail.huggingface.families import GPT2, Family, family_of
+from ginrail.huggingface.families import GPT2, Family, family_of, model_of
 from ginrail.huggingface.fitting import fitting_family
 from ginrail.layers import lora
 from ginrail.runs.base_models import BaseModel
@@ -37,7 +37,8 @@ def adapter_files(
     *_, scale, dropout = variables.constants[lora.SETTINGS]
     modules = _own_updates(family, variables)
     # The adapter that the run began from lies in its frozen weights, which peft won't have.
-    for module, (down, up) in peft.updates_of(base).items():
+    updates_before, rows_before = peft.changes_of(base)
+    for module, (down, up) in updates_before.items():
         modules[module].append(peft.Update(down, up / scale))
     if any(".experts." in module for module in modules):
         raise UsageError(_NO_EXPERTS)
@@ -49,6 +50,14 @@ def adapter_files(
         spare = 0, rank - len(down)
         arrays[peft.DOWN.format(module)] = rounded(np.pad(down, [spare, (0, 0)]), dtype)
         arrays[peft.UP.format(module)] = rounded(np.pad(up, [(0, 0), spare]), dtype)
+    tokens = _changed_tokens(family, variables, base, rows_before)
+    rows = {peft.module_of(family.tensor(k)): _rows(variables, k, x) for k, x in tokens.items()}
+    if both := rows.keys() & modules.keys():
+        raise UsageError(
+            f"peft can't give '{min(both)}' both an adapter and rows for new tokens. Export the "
+            "whole model, or train with LoRA.layers = 'blocks'."
+        )
+    arrays |= {peft.ROWS.format(module): rounded(x, dtype) for module, x in rows.items()}
     name, revision = base.weights.removeprefix(hub.PREFIX), None
     if not name.startswith("/"):
         name, revision = name.split("@")
@@ -63,6 +72,7 @@ def adapter_files(
         "target_modules": sorted(modules),
         "fan_in_fan_out": isinstance(family, GPT2),
     }
+    config |= {peft.TOKENS: dict(zip(rows, tokens.values(), strict=True))} if rows else {}
     return {
         peft.WEIGHTS: serialised(arrays, arrays.values(), METADATA),
         hub.ADAPTER: as_json(config),
@@ -73,7 +83,7 @@ def _own_updates(family: Family, variables: Variables) -> dict[str, list[peft.Up
     """By module, before they are scaled. Several of our layers may be parts of one module."""
     modules = defaultdict(list)
     tensors = family.tensors({k: x for k, x in variables.params.items() if k.endswith("kernel")})
-    factors = fetched({path: x for path, x in variables.params.items() if lora.is_adapter(path)})
+    factors = fetched({path: x for path, x in variables.params.items() if lora.is_factor(path)})
     for prefix in (path.removesuffix(lora.UP) for path in factors if path.endswith(lora.UP)):
         if (tensor := tensors[f"{prefix}kernel"]).has_experts:
             raise UsageError(_NO_EXPERTS)
@@ -81,3 +91,22 @@ def _own_updates(family: Family, variables: Variables) -> dict[str, list[peft.Up
         up = np.pad(up, [(tensor.start, tensor.width - tensor.start - len(up)), (0, 0)])
         modules[peft.module_of(tensor)].append(peft.Update(down, up))
     return modules
+
+
+def _changed_tokens(
+    family: Family, variables: Variables, base: BaseModel, before: dict[str, peft.Rows]
+) -> dict[str, list[int]]:
+    """By path, those whose rows were trained, now or `before`, or that peft's base will lack."""
+    added = range(model_of(base.requested, base.config).vocab_size, base.least_vocab_size)
+    found = {}
+    for path in (x for x in (peft.TABLE, peft.HEAD_KERNEL) if x in variables.params):
+        is_trained = f"{path.partition('/')[0]}/{lora.ROWS}" in variables.params
+        trained = variables.constants[lora.TOKENS] if is_trained else ()
+        if tokens := {*added, *trained, *before.get(peft.module_of(family.tensor(path)), ())}:
+            found[path] = sorted(tokens)
+    return found
+
+
+def _rows(variables: Variables, path: str, tokens: list[int]) -> np.ndarray:
+    x = lora.merged(fetched(lora.with_adapters(variables, [path]))).params[path]
+    return np.asarray((x if path == peft.TABLE else x.T)[np.array(tokens)], np.float32)

@@ -13,14 +13,14 @@ from ginrail.base import hub
 from ginrail.base.ranges import Rate, RunPath
 from ginrail.core import Layer, Variables, splittable, transform
 from ginrail.core.frame import current_frame
-from ginrail.core.naming import Child
 from ginrail.core.structure import structure
 from ginrail.core.transforms.recomputation import Recompute
-from ginrail.data.tokenizers import Artifacts, PretrainedTokenizer
+from ginrail.data.tokenizers import Artifacts, PretrainedTokenizer, Tokenizer
 from ginrail.huggingface.architecture import architecture_of
 from ginrail.huggingface.families import family_of, model_of, most_tokens
 from ginrail.huggingface.fetching import fetched_model
-from ginrail.huggingface.peft import Merger
+from ginrail.huggingface.growing import grown
+from ginrail.huggingface.peft import Merger, rows_needed
 from ginrail.huggingface.tensors import Tensors
 from ginrail.parallel.layouts import Layout
 from ginrail.runs.base_models import BaseModel
@@ -28,9 +28,10 @@ from ginrail.runs.lazy import fetched
 from ginrail.runs.record import Record, described
 from ginrail.runs.state import TrainState
 from ginrail.runs.stored import StoredRun
-from ginrail_models import DecoderLM
+from ginrail_models import DecoderClassifier, DecoderLM
 
-_pinned: ContextVar[Callable[[], dict[str, BaseModel]]] = ContextVar("pinned", default=dict)
+_Known = Callable[[], dict[str, BaseModel]]
+_pinned: ContextVar[tuple[_Known, Tokenizer | None]] = ContextVar("pinned", default=(dict, None))
 
 
 @splittable
@@ -58,24 +59,31 @@ class PretrainedLM:
     def features_and_head(
         self, tokens: jax.Array, mask: jax.Array | None = None
     ) -> tuple[jax.Array, Layer]:
-        structure().pretrained[current_frame().scope.path_of("")] = self
-        return self.decoder().features_and_head(tokens, mask)
+        return self._in_use().features_and_head(tokens, mask)
 
     def hidden_states(self, tokens: jax.Array, mask: jax.Array | None = None) -> jax.Array:
         """[batch, length, width]: what the head would be given, after the last norm."""
-        features, _ = self.features_and_head(tokens, mask)
-        return Child(current_frame().scope.path_of("norm"), self.decoder().norm)(features)
+        return self._in_use().hidden_states(tokens, mask)
 
     def decoder(self) -> DecoderLM:
-        base = fetch_config(self.name)
         options = {name: x for name, x in vars(self).items() if name != "name"}
-        return replace(model_of(base.requested, base.config), **options)
+        return replace(_decoder_of(fetch_config(self.name)), **options)
+
+    def _in_use(self) -> DecoderLM:
+        structure().pretrained[current_frame().scope.path_of("")] = self
+        return self.decoder()
+
+
+def body_of(model: Any) -> Any:
+    """The part that pretrained weights are for."""
+    return model.body if isinstance(model, DecoderClassifier) else model
 
 
 @contextlib.contextmanager
-def pinned(models: Callable[[], dict[str, BaseModel]]) -> Iterator[None]:
-    """Within it, each name means what that dict has for it. A new name is fetched, and added."""
-    token = _pinned.set(models)
+def pinned(models: _Known, tokenizer: Tokenizer | None) -> Iterator[None]:
+    """Within it, each name means what that dict has for it. A new name is fetched, and added, with
+    room for the tokens that the `tokenizer` adds."""
+    token = _pinned.set((models, tokenizer))
     try:
         yield
     finally:
@@ -83,10 +91,18 @@ def pinned(models: Callable[[], dict[str, BaseModel]]) -> Iterator[None]:
 
 
 def fetch_config(name: str) -> BaseModel:
-    name, known = hub.absolute(name), _pinned.get()()
-    if name not in known:
-        known[name] = fetched_model(name)
+    name, (models, tokenizer) = hub.absolute(name), _pinned.get()
+    if name not in (known := models()):
+        size = rows_needed(base := fetched_model(name))
+        if isinstance(tokenizer, PretrainedTokenizer) and tokenizer.all_added:
+            size = max(size, tokenizer.open(tokenizer.learn([])).size)
+        known[name] = base._replace(least_vocab_size=size)
     return known[name]
+
+
+def _decoder_of(base: BaseModel) -> DecoderLM:
+    model = model_of(base.requested, base.config)
+    return replace(model, vocab_size=max(model.vocab_size, base.least_vocab_size))
 
 
 def context_of(base: BaseModel) -> int:
@@ -96,9 +112,9 @@ def context_of(base: BaseModel) -> int:
 
 def differences(model: Any, base: BaseModel) -> dict[str, str]:
     """By option, between a DecoderLM that a config spells out and the weights' own."""
-    if not isinstance(model, DecoderLM):
+    if not isinstance(model := body_of(model), DecoderLM):
         return {}
-    ours, theirs = map(architecture_of, (model, model_of(base.requested, base.config)))
+    ours, theirs = map(architecture_of, (model, _decoder_of(base)))
     different = [k for k, x in ours.items() if x != theirs.get(k, x)]
     return {k: f"DecoderLM.{k} is {ours[k]}, not {theirs[k]}" for k in different}
 
@@ -113,16 +129,23 @@ def read_variables(base: BaseModel, layout: Layout, dtypes: Mapping[str, Any]) -
 
 
 def _lazy_variables(base: BaseModel, layout: Layout, dtypes: Mapping[str, Any]) -> Variables:
-    shapes = shapes_of(model_of(base.requested, base.config))
-    shardings = layout.shardings(shapes.params, shapes.constants)
-    wanted = {
-        path: x.update(dtype=dtypes.get(path, np.float32), sharding=shardings[path])
-        for path, x in shapes.params.items()
-    }
+    def placed(model: DecoderLM) -> Variables:
+        shapes = shapes_of(model)
+        shardings = layout.shardings(shapes.params, shapes.constants)
+        params = {
+            path: x.update(dtype=dtypes.get(path, np.float32), sharding=shardings[path])
+            for path, x in shapes.params.items()
+        }
+        return replace(shapes, params=params)
+
+    stored = wanted = placed(model := model_of(base.requested, base.config))
+    if base.least_vocab_size > model.vocab_size:
+        wanted = placed(_decoder_of(base))
     family = family_of(base.requested, base.config)
-    tensors = Tensors(base.weights, family, Merger(base, family, wanted))
-    state = _first_state(model_of(base.requested, base.config)) if shapes.state else {}
-    return Variables(tensors.open(wanted), state, shapes.constants)
+    merger = Merger(base, family, stored.params)
+    params = Tensors(base.weights, family, merger).open(stored.params)
+    state = _first_state(model) if stored.state else {}
+    return Variables(grown(params, wanted.params, merger.rows), state, wanted.constants)
 
 
 def _first_state(model: DecoderLM) -> dict[str, Any]:
@@ -132,13 +155,16 @@ def _first_state(model: DecoderLM) -> dict[str, Any]:
     return jax.device_get(state)
 
 
-def tokenizer_files(base: BaseModel, options: PretrainedTokenizer | None = None) -> Artifacts:
-    """Of the exact revision."""
-    tokenizer = PretrainedTokenizer(base.name, options.chat_template if options else None)
+def tokenizer_files(base: BaseModel, options: Tokenizer | None = None) -> Artifacts:
+    """Of the exact revision, with the template and the added tokens of those `options`."""
+    tokenizer = PretrainedTokenizer(base.name)
+    if isinstance(options, PretrainedTokenizer):
+        tokenizer = replace(options, path=base.name)
     return {tokenizer.file_name: tokenizer.learn([])}
 
 
-def as_stored_run(base: BaseModel, layout: Layout) -> StoredRun:
+def as_stored_run(base: BaseModel, layout: Layout, tokenizer: Tokenizer | None) -> StoredRun:
     """Its weights are `Lazy`."""
     record = Record(inputs=described([np.zeros((1, 1), np.int32)]))
-    return StoredRun(TrainState(_lazy_variables(base, layout, {})), record, tokenizer_files(base))
+    state = TrainState(_lazy_variables(base, layout, {}))
+    return StoredRun(state, record, tokenizer_files(base, tokenizer))

@@ -18,13 +18,18 @@ from ginrail.runs.base_models import BaseModel
 WEIGHTS = "adapter_model.safetensors"
 # A module's two factors, by its name.
 DOWN, UP = "base_model.model.{}.lora_A.weight", "base_model.model.{}.lora_B.weight"
+# Whatever its name says, this holds the rows themselves.
+ROWS = "base_model.model.{}.token_adapter.trainable_tokens_delta"
+TOKENS = "trainable_token_indices"
+# Our parameters that have such rows.
+TABLE, HEAD_KERNEL = "embedding/table", "head/kernel"
 
 # Those that are read, that the tensors show, or that matter only in training.
 _UNDERSTOOD = """
     alpha_pattern auto_mapping base_model_name_or_path ensure_weight_tying eva_config
     exclude_modules fan_in_fan_out inference_mode layers_pattern layers_to_transform lora_alpha
     lora_dropout megatron_core peft_version qalora_group_size r rank_pattern revision
-    runtime_config target_modules use_rslora
+    runtime_config target_modules trainable_token_indices use_rslora
 """
 # Any other setting must be off. PiSSA and its like start by changing the base's weights.
 _ALLOWED: dict[str, list[Any]] = {
@@ -42,15 +47,25 @@ class Update(NamedTuple):
     up: np.ndarray
 
 
+# What takes the place of some tokens' rows in an embedding or a head, by token.
+Rows = dict[int, np.ndarray]
+
+
 def digest_of(name: str) -> str:
     """By which a run knows the adapter again."""
     return _read(name)[2]
 
 
-def updates_of(base: BaseModel) -> dict[str, Update]:
+def rows_needed(base: BaseModel) -> int:
+    """By the tokens that it trains, if it is an adapter."""
+    listed = _tokens_in(base.name, _read(base.name)[0]) if base.adapter else {}
+    return max((token + 1 for tokens in listed.values() for token in tokens), default=0)
+
+
+def changes_of(base: BaseModel) -> tuple[dict[str, Update], dict[str, Rows]]:
     """By module. There are none unless it is an adapter."""
     if not base.adapter:
-        return {}
+        return {}, {}
     config, file, digest = _read(base.name)
     if digest != base.adapter["digest"]:
         raise UsageError(f"{base.name} has changed since this run began from it. Restore it.")
@@ -60,33 +75,50 @@ def updates_of(base: BaseModel) -> dict[str, Update]:
         raise UsageError(
             f"{base.name}: Can't read {WEIGHTS}: {first_line(error)}. Fetch it again."
         ) from None
-    updates = {}
+    updates, rows, listed = {}, {}, _tokens_in(base.name, config)
     for key in list(arrays):
+        if found := re.fullmatch(ROWS.format("(.+)"), key):
+            tokens = next((x for name, x in listed.items() if found[1].endswith(name)), [])
+            if arrays[key].shape[:1] == (len(tokens),):
+                rows[found[1]] = dict(zip(tokens, arrays.pop(key), strict=True))
         if (found := re.fullmatch(DOWN.format("(.+)"), key)) and UP.format(found[1]) in arrays:
             down, up = arrays.pop(key), arrays.pop(UP.format(found[1]))
             updates[found[1]] = Update(down, up * _scale_of(found[1], len(down), config))
     for key in sorted(arrays):
         raise UsageError(
-            f"{base.name} has a tensor '{key}', which is no LoRA factor of a linear layer. "
-            "Merge it with peft, and name hf:FOLDER."
+            f"{base.name} has a tensor '{key}', which is neither a LoRA factor of a linear layer "
+            f"nor the rows of its {TOKENS}. Merge it with peft, and name hf:FOLDER."
         )
-    return updates
+    return updates, rows
 
 
 class Merger:
     """Adds an adapter to its base's tensors, as parts of those are read."""
 
     def __init__(self, base: BaseModel, family: Family, shapes: ByPath) -> None:
-        self._updates, sizes = updates_of(base), {}
+        self._updates, rows = changes_of(base)
+        sizes = {}
         for path, tensor in family.tensors(shapes).items():
             for name in tensor.shapes_for(shapes[path].shape) if path.endswith("kernel") else ():
                 sizes[module_of(Tensor(name))] = shapes[path].shape[-2], tensor.width
-        for module, (down, up) in self._updates.items():
-            if (*down.shape[1:], len(up)) != sizes.get(module) or up.shape[1:] != (len(down),):
-                raise UsageError(
-                    f"{base.name} adapts '{module}', but {base.weights} has no weight of its own "
-                    f"of that name and size. Check base_model_name_or_path in {hub.ADAPTER}."
-                )
+        misfits = [
+            module
+            for module, (down, up) in self._updates.items()
+            if (*down.shape[1:], len(up)) != sizes.get(module) or up.shape[1:] != (len(down),)
+        ]
+        # By path. They are set once the table has grown.
+        self.rows: dict[str, Rows] = {}
+        paths = {module_of(family.tensor(x)): x for x in (TABLE, HEAD_KERNEL) if x in shapes}
+        for module, own in rows.items():
+            if module in paths and {x.shape for x in own.values()} == {shapes[TABLE].shape[1:]}:
+                self.rows[paths[module]] = own
+            else:
+                misfits.append(module)
+        if misfits:
+            raise UsageError(
+                f"{base.name} adapts '{misfits[0]}', but {base.weights} has no weight of its own "
+                f"of that name and size. Check base_model_name_or_path in {hub.ADAPTER}."
+            )
 
     def __call__(self, tensor: Tensor, index: tuple[slice, ...], x: np.ndarray) -> np.ndarray:
         """`x` is that part of our array: [inputs, outputs], if it is a kernel."""
@@ -113,6 +145,16 @@ def _read(name: str) -> tuple[dict[str, Any], Path, str]:
             f"{name} has no {WEIGHTS}. ginrail never unpickles weights: save it again with peft."
         )
     return config, file, hashlib.sha256(repr(config).encode() + file.read_bytes()).hexdigest()
+
+
+def _tokens_in(name: str, config: Mapping[str, Any]) -> dict[str, list[int]]:
+    """By the end of a module's name. A bare list is the embedding's."""
+    found = config.get(TOKENS) or []
+    listed = found if isinstance(found, dict) else {"": found}
+    for tokens in listed.values():
+        if not isinstance(tokens, list) or not all(type(x) is int and x >= 0 for x in tokens):
+            raise UsageError(f"{name}: '{TOKENS}' in its {hub.ADAPTER} must list tokens' ids.")
+    return listed
 
 
 def _scale_of(module: str, rank: int, config: Mapping[str, Any]) -> float:

@@ -27,12 +27,13 @@ from ginrail.data.formats.text_files import TextReader, tidied
 from ginrail.data.interface import spec_of
 from ginrail.data.loading.batches import Batch
 from ginrail.data.preparation.chats.prompts import Prompt, Request
-from ginrail.data.tokenizers import Vocabulary
+from ginrail.data.tokenizers import Vocabulary, special_tokens_of
 from ginrail.data.tokenizers.interface import vocabulary_of
 from ginrail.decoding import Sampler, stream
 from ginrail.generation.likelihood import Likelihoods, can_pack, group_totals
 from ginrail.generation.model import SCORED_AT_ONCE, BoundModel, Tools
 from ginrail.generation.sentences import equal_batches, padded_batches, translate
+from ginrail.huggingface.importing import context_of
 from ginrail.inference.activations import activations_of
 from ginrail.inference.export import write_export, write_for_transformers
 from ginrail.parallel import hosts
@@ -48,6 +49,7 @@ from ginrail.training.bindings import Bindings
 from ginrail.training.options import Options
 from ginrail.training.startup.model_summary import ModelSummary
 from ginrail.training.startup.pretrained import stored_run
+from ginrail_models import DecoderClassifier
 
 _KINDS = {
     "language modelling": "language model",
@@ -155,7 +157,9 @@ class TrainedModel(BoundModel):
     @property
     def kind(self) -> str:
         """'language model', 'translator', 'text classifier', 'image classifier', 'image generator'
-        or 'other'."""
+        or 'other', as a reward model is."""
+        if isinstance(self._options.model, DecoderClassifier):
+            return "text classifier" if self._spec.task == "text classification" else "other"
         is_text = self._spec.task in ("language modelling", "translation")
         if isinstance(self._options.model, ImageGenerator) and not is_text:
             return "image generator"
@@ -232,7 +236,9 @@ class TrainedModel(BoundModel):
         batches = (
             self._pictures(items)
             if self.kind == "image classifier"
-            else padded_batches(self._encoded(items), self._length)
+            else padded_batches(
+                self._encoded(items), self._length, special_tokens_of(self.vocabulary).padding
+            )
         )
         classes = sorted(
             item
@@ -302,6 +308,8 @@ class TrainedModel(BoundModel):
         length = self._spec.length
         if length and getattr(self._options.data, "seq_len", length) is None:
             length = min(length, 1024)  # A model's whole context is too long for every call.
+        if length and self.kind == "text classifier" and (base := self._options.base_model):
+            length = min(length, context_of(base))
         return [
             np.zeros(
                 (1, *([length] if length and len(x["shape"]) == 1 else x["shape"])), x["dtype"]

@@ -17,7 +17,7 @@ from ginrail.core.structure import structure
 from ginrail.core.transforms.lifted import under
 from ginrail.core.variables import Initializer
 from ginrail.layers.initializers import Constant, Normal, VarianceScaling
-from ginrail.layers.lora import low_rank_update
+from ginrail.layers.lora import low_rank_update, new_rows
 
 Activation = Literal["relu", "gelu", "silu", "tanh", "exact_gelu", "squared_relu"]
 
@@ -44,7 +44,7 @@ class Dense:
     role: Role | None = None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        if "vocab" in self.axes[1:] and self.axes[0] != "vocab":
+        if self._is_head:
             return over_vocabulary(self.to_slice, x, self.features)
         return self._biased(self._product(x, self.features), x)
 
@@ -59,12 +59,18 @@ class Dense:
             y = self._product(x, self.features)
         return self._biased(summed(y), x)
 
+    @property
+    def _is_head(self) -> bool:
+        return "vocab" in self.axes[1:] and self.axes[0] != "vocab"
+
     def _product(self, x: jax.Array, features: int) -> jax.Array:
         dtype, shape = compute_dtype(), (x.shape[-1], features)
         kernel = param("kernel", shape, self.init, dtype, axes=self.axes, role=self.role)
         # As a plain matrix, the kernel's gradient needs no transposed copy of the input.
         y = x.reshape(-1, x.shape[-1]).astype(dtype) @ kernel
         update = low_rank_update(x, features, self.axes, self.role)
+        if self._is_head and (new := new_rows(self.features, x.shape[-1], is_head=True)):
+            y = new.scored(y, x.reshape(-1, x.shape[-1]))
         return y if update is None else y + update
 
     def _biased(self, y: jax.Array, x: jax.Array) -> jax.Array:
@@ -92,6 +98,14 @@ class Embedding:
     def __call__(self, tokens: jax.Array) -> jax.Array:
         if not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise UsageError(f"Embedding takes integer tokens, not {tokens.dtype}.")
+        rows, new = self._rows(tokens), new_rows(self.vocab_size, self.features)
+        return rows + new.embedded(tokens) if new else rows
+
+    def logits(self, x: jax.Array) -> jax.Array:
+        """[..., features] -> [..., vocab_size], for an output layer that shares the table."""
+        return over_vocabulary(self._scores, x, self.vocab_size)
+
+    def _rows(self, tokens: jax.Array) -> jax.Array:
         # Shards are gathered in the compute type, but a token's gradients are summed in float32.
         table = self._table().astype(jnp.float32)
         if tensor_parts() == 1:
@@ -104,16 +118,15 @@ class Embedding:
         rows = summed(jnp.where((own >= 0) & (own < len(table)), rows, 0))
         return jnp.where((tokens >= 0) & (tokens < self.vocab_size), rows, jnp.nan)
 
-    def logits(self, x: jax.Array) -> jax.Array:
-        """[..., features] -> [..., vocab_size], for an output layer that shares the table."""
-        return over_vocabulary(self._scores, x, self.vocab_size)
-
     def _scores(self, x: jax.Array) -> jax.Array:
         rows, table = x.reshape(-1, self.features).astype(compute_dtype()), self._table()
         if len(rows) == 1:  # As in decoding. XLA's product takes a CPU three times as long.
-            y = (table.astype(jnp.float32) * rows).sum(1).astype(rows.dtype)
-            return y.reshape(*x.shape[:-1], len(table))
-        return (rows @ table.T).reshape(*x.shape[:-1], len(table))
+            y = (table.astype(jnp.float32) * rows).sum(1).astype(rows.dtype)[None]
+        else:
+            y = rows @ table.T
+        if new := new_rows(self.vocab_size, self.features):
+            y = new.scored(y, rows)
+        return y.reshape(*x.shape[:-1], len(table))
 
     def _table(self) -> jax.Array:
         """Or this device's slice of it."""

@@ -7,18 +7,22 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from ginrail.base.axes import TENSOR
 from ginrail.base.params import Axes, Role
 from ginrail.base.patterns import as_list, can_tell_indices_apart, covers
 from ginrail.base.ranges import Count, Positive, Rate, check_fields
 from ginrail.core import Variables, compute_dtype, param
 from ginrail.core.frame import current_frame
+from ginrail.core.slices import tensor_parts
 from ginrail.core.transforms.stacking import UNSTACKED
 from ginrail.layers.dropout import Dropout
 from ginrail.layers.initializers import Constant, VarianceScaling
 
 # The settings are a constant, so that whatever applies the variables applies the adapters too.
-SETTINGS = "#lora"
+SETTINGS, TOKENS = "#lora", "#lora_tokens"
 DOWN, UP = "lora_a", "lora_b"
+# What is added to those tokens' rows of a table, or to their columns of a head's kernel.
+ROWS = "lora_rows"
 DROPOUT_RATE = "lora_dropout_rate"
 
 
@@ -34,6 +38,8 @@ class LoRA:
         scale: what peft calls `lora_alpha / r`.
         dropout: the rate on the adapters' inputs.
         also_train: patterns of other parameters to train, such as a new head.
+        new_tokens: whether to train the embedding's and the head's rows for tokens that are new to
+            the model: added ones, and those of a chat template whose end token it doesn't stop at.
     """
 
     layers: str | Sequence[str] = "*"
@@ -41,15 +47,18 @@ class LoRA:
     scale: Positive = 2.0
     dropout: Rate | None = None
     also_train: str | Sequence[str] = ()
+    new_tokens: bool = True
 
     def __post_init__(self) -> None:
         check_fields(self)
 
 
-def install(lora: LoRA) -> None:
+def install(lora: LoRA, new_tokens: tuple[int, ...]) -> None:
     """Before a model is initialised."""
     patterns, constants = tuple(as_list(lora.layers)), current_frame().constants
     constants[SETTINGS] = patterns, lora.rank, lora.scale, lora.dropout
+    if lora.new_tokens and new_tokens:
+        constants[TOKENS] = new_tokens
     if can_tell_indices_apart(patterns):
         constants[UNSTACKED] = True
 
@@ -81,17 +90,66 @@ def low_rank_update(x: jax.Array, features: int, axes: Axes, role: Role | None) 
     return (x.reshape(-1, x.shape[-1]).astype(compute_dtype()) @ own.down * own.scale) @ own.up
 
 
-def is_adapter(path: str) -> bool:
+class NewRows(NamedTuple):
+    """An adapter of a few tokens. It starts at zero, and the table's gradient is never formed."""
+
+    tokens: jax.Array
+    # [tokens, features]
+    rows: jax.Array
+
+    def embedded(self, tokens: jax.Array) -> jax.Array:
+        """What their embeddings gain."""
+        return jnp.matmul(tokens[..., None] == self.tokens, self.rows, precision="highest")
+
+    def scored(self, logits: jax.Array, x: jax.Array) -> jax.Array:
+        """The logits [rows, vocabulary] of x, or this device's slice, with what they gain."""
+        size = logits.shape[1]
+        own = self.tokens - (jax.lax.axis_index(TENSOR) * size if tensor_parts() > 1 else 0)
+        gains = x.astype(logits.dtype) @ self.rows.T.astype(logits.dtype)
+        return logits.at[:, jnp.where(own < 0, size, own)].add(gains, mode="drop")
+
+
+def new_rows(vocab_size: int, features: int, is_head: bool = False) -> NewRows | None:
+    """Those of the running layer, if it has such tokens. A head's own adapter serves as well."""
+    frame = current_frame()
+    tokens = frame.constants.get(TOKENS) if SETTINGS in frame.constants else None
+    if not tokens or max(tokens) >= vocab_size or frame.scope.path_of(UP) in frame.params:
+        return None
+    if is_head:
+        rows = param(ROWS, (features, len(tokens)), Constant(), None, ("model", None), "output").T
+    else:
+        rows = param(ROWS, (len(tokens), features), Constant(), None, (None, "model"), "input")
+    return NewRows(jnp.array(tokens), rows)
+
+
+def is_factor(path: str) -> bool:
     return path.rpartition("/")[2] in (DOWN, UP)
 
 
+def is_adapter(path: str) -> bool:
+    return path.rpartition("/")[2] in (DOWN, UP, ROWS)
+
+
+def with_adapters(variables: Variables, paths: Sequence[str]) -> Variables:
+    """Those of the parameters that there are, and all that `merged` adds to them."""
+    layers = [x.rpartition("/")[0] for x in paths if x.endswith(("kernel", "table"))]
+    paths = [*paths, *(f"{layer}/{name}" for layer in layers for name in (DOWN, UP, ROWS))]
+    params = {path: variables.params[path] for path in paths if path in variables.params}
+    return Variables(params, constants=variables.constants)
+
+
 def merged(variables: Variables) -> Variables:
-    """The same function with no adapters, each added to its kernel in float32."""
+    """The same function with no adapters, each added to its weight in float32."""
     if SETTINGS not in variables.constants:
         return variables
     params, scale = dict(variables.params), variables.constants[SETTINGS][2]
     for prefix in [path.removesuffix(DOWN) for path in params if path.endswith(DOWN)]:
         update = jnp.matmul(params.pop(prefix + DOWN), params.pop(prefix + UP), precision="highest")
         params[f"{prefix}kernel"] = params[f"{prefix}kernel"].astype(jnp.float32) + scale * update
-    constants = {k: x for k, x in variables.constants.items() if k not in (SETTINGS, UNSTACKED)}
+    for prefix in [path.removesuffix(ROWS) for path in params if path.endswith(ROWS)]:
+        tokens, is_table = jnp.array(variables.constants[TOKENS]), f"{prefix}table" in params
+        path, index = (f"{prefix}table", tokens) if is_table else (f"{prefix}kernel", (..., tokens))
+        params[path] = jnp.float32(params[path]).at[index].add(params.pop(prefix + ROWS))
+    own = SETTINGS, TOKENS, UNSTACKED
+    constants = {k: x for k, x in variables.constants.items() if k not in own}
     return replace(variables, params=params, constants=constants)

@@ -51,8 +51,8 @@ def mean_of(
         has_mean = jnp.issubdtype(arrays[-1][name].dtype, jnp.floating) and not is_control
         return has_mean and any(x.arrays[name] != last.arrays[name] for x in records)
 
-    adapters = list(filter(lora.is_adapter, arrays[-1]))
-    mean = from_storage({k: x for k, x in arrays[-1].items() if not lora.is_adapter(k)}, means)
+    adapters = list(filter(lora.is_factor, arrays[-1]))
+    mean = from_storage({k: x for k, x in arrays[-1].items() if not lora.is_factor(k)}, means)
     changed: dict[str, Any] = {}
     if adapters:
         # The mean of products isn't the product of means. Side by side, the factors give it.

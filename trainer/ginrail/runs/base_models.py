@@ -22,11 +22,19 @@ class BaseModel(NamedTuple):
     files: Mapping[str, str] = {}
     # If it is a peft adapter: the exact name of its 'base', whose config that is, and its 'digest'.
     adapter: Mapping[str, str] = {}
+    # The rows that its embedding needs for added tokens. Its config may have more.
+    least_vocab_size: int = 0
 
     @property
     def weights(self) -> str:
         """The name of the whole model that it is, or that it adapts."""
         return self.adapter.get("base", self.name)
+
+    @property
+    def ends(self) -> list[int]:
+        """The tokens at which its makers say that it stops."""
+        found = (x.get("eos_token_id") for x in (self.generation, self.config))
+        return [n for x in found for n in (x if isinstance(x, list) else [x]) if n is not None]
 
     @property
     def dtype(self) -> str:

@@ -28,6 +28,8 @@ _LATER: dict[str, tuple[str, str]] = {
         "'lenient'",
         "what the template can't hold is dropped, and long chats are cut",
     ),
+    "LabelledText.special_tokens": ("False", ""),
+    "LoRA.new_tokens": ("False", ""),
     "ParallelText.drop_blank": ("True", ""),
     "ParallelText.truncate": ("True", "pairs over max_len are cut, held-out ones too"),
     "SentencePiece.legacy": ("True", "rare characters are unknown, and documents have no end"),

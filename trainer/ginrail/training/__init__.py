@@ -18,6 +18,7 @@ from ginrail.training.metrics import (
     squared_error,
 )
 from ginrail.training.objectives.base import Companion, Objective
+from ginrail.training.objectives.bradley_terry import BradleyTerry
 from ginrail.training.objectives.current_model import CurrentModel
 from ginrail.training.objectives.distill import Distill
 from ginrail.training.objectives.dpo import DPO
@@ -31,6 +32,7 @@ from ginrail.training.trainer import Trainer
 __all__ = [
     "DPO",
     "GRPO",
+    "BradleyTerry",
     "Callback",
     "Companion",
     "CurrentModel",

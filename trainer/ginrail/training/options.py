@@ -4,9 +4,9 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import PurePath
-from typing import Annotated, Any, Literal, Protocol, Self, runtime_checkable
+from typing import Annotated, Any, Literal, Protocol, Self, cast, runtime_checkable
 
 import gin
 import jax
@@ -31,8 +31,8 @@ from ginrail.base.ranges import (
 from ginrail.base.stages import Staged, ranges_of, stages_of
 from ginrail.core import Layer
 from ginrail.data.datasets.chat import within_context
-from ginrail.data.interface import Data
-from ginrail.huggingface.importing import PretrainedLM, context_of, fetch_config, pinned
+from ginrail.data.interface import Data, spec_of
+from ginrail.huggingface.importing import PretrainedLM, body_of, context_of, fetch_config, pinned
 from ginrail.layers.attention.kernels.choice import Kernel
 from ginrail.layers.lora import LoRA
 from ginrail.optim import Adam
@@ -282,15 +282,19 @@ class Options:
 
     def resolved(self) -> Self:
         # With what follows from a pretrained model's config, which is fetched once.
-        name = self.model.name if isinstance(self.model, PretrainedLM) else self.init_from
-        is_pretrained = isinstance(self.model, PretrainedLM) or str(name).startswith(hub.PREFIX)
+        body = body_of(self.model)
+        name = body.name if isinstance(body, PretrainedLM) else self.init_from
+        is_pretrained = isinstance(body, PretrainedLM) or str(name).startswith(hub.PREFIX)
         if self.base_model or not is_pretrained:
             return self
         self.passed = self._set_in_python()
-        with pinned(lambda: self.base_models):
+        with self._pinned():
             self.base_model = fetch_config(str(name))
-            if isinstance(self.model, PretrainedLM):
-                self.model, self.init_from = self.model.decoder(), self.init_from or name
+            if isinstance(body, PretrainedLM):
+                self.init_from, whole = self.init_from or name, cast(Any, self.model)
+                self.model = (
+                    body.decoder() if body is whole else replace(whole, body=body.decoder())
+                )
         context = context_of(self.base_model)
         self.data = within_context(self.data, context)
         self.eval_sets = {k: within_context(x, context) for k, x in self.eval_sets.items()}
@@ -304,7 +308,7 @@ class Options:
         with contextlib.ExitStack() as stack:
             stack.enter_context(_explaining_memory())
             stack.enter_context(self.bindings.active())
-            stack.enter_context(pinned(lambda: self.base_models))
+            stack.enter_context(self._pinned())
             if self.matmul_precision != "default":
                 stack.enter_context(jax.default_matmul_precision(self.matmul_precision))
             self.resolved()
@@ -314,6 +318,9 @@ class Options:
         # The bindings, and what Python code has set in their place.
         names = self._set_in_python() - {"output_dir", "metrics", "trackers", "eval_sets"}
         return self.bindings.config_file({k: x for k, x in self._values().items() if k in names})
+
+    def _pinned(self) -> contextlib.AbstractContextManager[None]:
+        return pinned(lambda: self.base_models, spec_of(self.data).tokenizer)
 
     def _values(self) -> dict[str, Any]:
         return {x.name: getattr(self, x.name) for x in fields(self)}

@@ -98,9 +98,8 @@ class Chat:
     def spec(self) -> DataSpec:
         inputs = ("input", "documents") if self._has_documents else ("input",)
         task: Any = "language modelling"
-        return DataSpec(
-            task, self.tokenizer, self._limit, inputs, None, self._blank, not self.plain
-        )
+        spec = DataSpec(task, self.tokenizer, self._limit, inputs, blank_batch=self._blank)
+        return replace(spec, is_chat=not self.plain, is_plain=self.plain)
 
     def load(self, kept: Artifacts | None = None) -> Splits:
         data = prepared.read_or_make(self, kept or {})

@@ -20,7 +20,7 @@ from ginrail.data.preparation import prepared
 from ginrail.data.preparation.prepared import Prepared
 from ginrail.data.preparation.record_files import LabelledFiles
 from ginrail.data.preparation.records import Records, Sequences
-from ginrail.data.tokenizers import END, Artifacts, Tokenizer, Vocabulary
+from ginrail.data.tokenizers import Artifacts, Tokenizer, Vocabulary
 
 # The widths that long texts are padded to, when they are read whole.
 _LONG_BUCKETS = 256, 512, 1024, 2048
@@ -28,7 +28,8 @@ _LONG_BUCKETS = 256, 512, 1024, 2048
 
 @dataclass(frozen=True)
 class LabelledText:
-    """Texts and their classes, as numbers or names. The input is the text's tokens, padded with 0.
+    """Texts and their classes, as numbers or names. The input is the text's tokens, padded with
+    0 or with a pretrained tokenizer's own padding token.
 
     Args:
         path: one file, or a folder with `train.*` in it. A file is a table, or has lines of a class
@@ -40,6 +41,7 @@ class LabelledText:
             compilation.
         max_len: the tokens at which a text is cut. By default texts are read whole, and one of
             over 4,096 tokens is refused.
+        special_tokens: whether a text has those that a pretrained tokenizer puts around it.
     """
 
     path: DataPath
@@ -52,6 +54,7 @@ class LabelledText:
     encoding: MayChange[str | None] = None
     split_by: layout.SplitBy = "content"
     normalize: bool | None = None
+    special_tokens: bool = True
 
     @property
     def spec(self) -> DataSpec:
@@ -63,14 +66,15 @@ class LabelledText:
         sequences, classes = Sequences(data.arrays), np.asarray(data.arrays["classes"])
 
         def batch(indices: np.ndarray, width: int) -> Examples:
-            return {"input": pad(sequences.read("tokens", indices), width)}, classes[indices]
+            tokens = pad(sequences.read("tokens", indices), width, data.facts.get("padding", 0))
+            return {"input": tokens}, classes[indices]
 
         buckets = {*self.length_buckets, *(() if self.max_len else _LONG_BUCKETS)}
         return sentences.splits_of(self, data, sequences.lengths.max(1), sorted(buckets), batch)
 
     def tokens_of(self, text: str, vocabulary: Vocabulary) -> list[int]:
         """A text as the model is given it. One over `max_len` is refused."""
-        tokens = vocabulary.encode(text) or [END]
+        tokens = sentences.encoded(vocabulary, text, self.special_tokens)
         return sentences.uncut(tokens, text, self.max_len or LONGEST, "LabelledText")
 
     def _to_arrays(self, artifacts: Artifacts) -> Prepared:

@@ -16,8 +16,8 @@ from ginrail.data.preparation.chats.pairs import PairFiles
 
 @dataclass(frozen=True)
 class Preferences(Chat):
-    """Records with a `chosen` and a `rejected` reply, as texts or messages, for `DPO`. The prompt
-    is in a column of its own, or is what both begin with.
+    """Records with a `chosen` and a `rejected` reply, as texts or messages, for `DPO` and
+    `BradleyTerry`. The prompt is in a column of its own, or is what both begin with.
 
     A row has both conversations, which its second input numbers. The mask marks the chosen reply,
     and the feature `rejected` the other.

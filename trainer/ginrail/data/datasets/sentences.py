@@ -25,6 +25,7 @@ from ginrail.data.tokenizers import (
     Artifacts,
     SentencePiece,
     Vocabulary,
+    prompt_tokens,
     special_tokens_of,
 )
 
@@ -42,8 +43,10 @@ def uncut(tokens: list[int], text: str, limit: int, owner: str) -> list[int]:
     return tokens
 
 
-def _fitted(tokens: list[int], limit: int, is_pair: bool) -> list[int]:
-    return [*tokens[: limit - 1], END] if is_pair else tokens[:limit] or [END]
+def encoded(vocabulary: Vocabulary, text: str, special_tokens: bool) -> list[int]:
+    """A text to classify. An empty one is an end token."""
+    tokens = prompt_tokens(vocabulary, text) if special_tokens else vocabulary.encode(text)
+    return tokens or [special_tokens_of(vocabulary).ends[0]]
 
 
 @dataclass(frozen=True)
@@ -52,11 +55,16 @@ class _Encode:
     is_pair: bool
     dtype: np.dtype
     unknown: int
+    special_tokens: bool
 
     def __call__(self, vocabulary: Vocabulary, records: list[tuple[str, ...]]) -> dict[str, Any]:
         shape = len(records), 1 + self.is_pair
-        full = [vocabulary.encode(text) for texts in records for text in texts[: shape[1]]]
-        fitted = [_fitted(tokens, self.limit, self.is_pair) for tokens in full]
+        if self.is_pair:
+            full = [vocabulary.encode(text) for texts in records for text in texts[:2]]
+            fitted = [[*tokens[: self.limit - 1], END] for tokens in full]
+        else:
+            full = [encoded(vocabulary, texts[0], self.special_tokens) for texts in records]
+            fitted = [tokens[: self.limit] for tokens in full]
         tokens = np.fromiter(itertools.chain.from_iterable(fitted), self.dtype)
         lengths = np.int32(list(map(len, fitted))).reshape(shape)  # type: ignore[arg-type]
         starts = lengths.sum(1).cumsum() - lengths.sum(1)
@@ -81,15 +89,17 @@ def tokenised(
     is_pair, tokenizer, owner = classes is None, data.tokenizer, type(data).__name__
     held_out = sides != Side.TRAIN
     trained = records.trained(tokenizer, artifacts, held_out, lambda x: x[: 1 + is_pair])
-    # The models for sentences find their padding by its id.
+    # A translator finds its padding and its end by their ids.
     ids = special_tokens_of(trained.vocabulary)
-    if (ids.padding, ids.ends[0]) != (PADDING, END):
+    if is_pair and (ids.padding, ids.ends[0]) != (PADDING, END):
         raise UsageError(
             f"{owner}.tokenizer must pad with {PADDING} and end with {END}, and this one has "
             f"{ids.padding} and {ids.ends[0]}. Use SentencePiece or ByteLevelBPE."
         )
     limit = data.spec.length if is_cut else max(LONGEST, data.spec.length)
-    encode = _Encode(limit, is_pair, trained.dtype, trained.unknown)
+    encode = _Encode(
+        limit, is_pair, trained.dtype, trained.unknown, not is_pair and data.special_tokens
+    )
     arrays = records.tokenised(trained, encode).loaded("tokens")
     kind, findings, lengths = "pairs" if is_pair else "texts", records.findings(), arrays["uncut"]
     findings.lengths(lengths)
@@ -127,7 +137,7 @@ def tokenised(
         trained.artifacts,
         [labels.extent(arrays["highest"], records.where, "token")],
         findings,
-        facts,
+        facts | {"padding": ids.padding},
     )
 
 

@@ -73,8 +73,10 @@ class Padded(Indexed):
         return Padded(self._lengths[rest], self._widths, batch, self._widths[-1])
 
 
-def pad(sequences: Sequence[Sequence[int] | np.ndarray], width: int) -> np.ndarray:
-    rows = np.full((len(sequences), width), PADDING, np.int32)
+def pad(
+    sequences: Sequence[Sequence[int] | np.ndarray], width: int, padding: int = PADDING
+) -> np.ndarray:
+    rows = np.full((len(sequences), width), padding, np.int32)
     for row, tokens in zip(rows, sequences, strict=True):
         row[: len(tokens)] = tokens
     return rows

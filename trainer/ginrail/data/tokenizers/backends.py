@@ -20,6 +20,8 @@ class Backend(Protocol):
 
     def text_of(self, token: int) -> str: ...
 
+    def id_of(self, text: str) -> int | None: ...
+
 
 class TokenizerJson:
     """`named` are the tokens that tokenizer_config.json gives a role."""
@@ -68,6 +70,9 @@ class TokenizerJson:
     def text_of(self, token: int) -> str:
         return self.tokenizer.id_to_token(token) or ""
 
+    def id_of(self, text: str) -> int | None:
+        return self.tokenizer.token_to_id(text)
+
     def _added(self) -> set[int]:
         return set(self.tokenizer.get_added_tokens_decoder())
 
@@ -104,6 +109,10 @@ class SentencePieceModel:
     def text_of(self, token: int) -> str:
         is_piece = 0 <= token < len(self._model)
         return self._texts.get(token) or (self._model.id_to_piece(token) if is_piece else "")
+
+    def id_of(self, text: str) -> int | None:
+        token = self.special.get(text, self._model.piece_to_id(text))
+        return token if self.text_of(token) == text else None
 
 
 def _added_in(config: Mapping[str, Any]) -> Mapping[str, Any]:

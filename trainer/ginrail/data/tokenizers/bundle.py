@@ -5,7 +5,7 @@ import contextlib
 import functools
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from ginrail.base.errors import UsageError
@@ -95,7 +95,7 @@ class BundledVocabulary:
         special, listed = self.backend.special, generation.get("eos_token_id")
         found = [special.get(self.roles.get("eos_token", ""))]
         found += listed if isinstance(listed, list) else [listed]
-        found += [special.get(text) for text in (*_ENDS_OF_TEXT, self._end_of_turn())]
+        found += [special.get(text) for text in (*_ENDS_OF_TEXT, self.end_of_turn())]
         ends = [token for token in found if isinstance(token, int) and 0 <= token < self.size]
         if not ends:
             raise UsageError(
@@ -109,13 +109,23 @@ class BundledVocabulary:
             tuple(dict.fromkeys(ends)),
         )
 
-    def _end_of_turn(self) -> str:
-        """The special token that the template puts after a reply, which may be listed nowhere."""
+    def end_of_turn(self, others: Iterable[str] = ()) -> str:
+        """The special token that the template puts after a reply, which may be listed nowhere; or
+        one of the `others`."""
         after = ""
         if self.chat_template:
             with contextlib.suppress(UsageError):  # Only chats need a template that works.
                 after = templates.after_reply(self.chat_template, **self.roles).lstrip()
-        return max(filter(after.startswith, self.backend.special), key=len, default="")
+        return max(filter(after.startswith, [*self.backend.special, *others]), key=len, default="")
+
+    def untaught(self, known_ends: Collection[int]) -> set[int]:
+        """The special tokens of the template, for a model that doesn't stop where its turns end.
+        Many a base model lists them, and was never trained on them."""
+        special, end = self.backend.special, self.end_of_turn()
+        if not end or special[end] in known_ends:
+            return set()
+        written = {special[x] for x in special if x == end or x in str(self.chat_template)}
+        return written - {*known_ends, self.special_token_ids.start}
 
 
 def _text_of(token: Any) -> str:

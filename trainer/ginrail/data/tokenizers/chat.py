@@ -32,7 +32,7 @@ class ChatFormat:
         if isinstance(vocabulary, BundledVocabulary):
             ids, self._roles = vocabulary.special_token_ids, vocabulary.roles
             ends = list(map(vocabulary.backend.text_of, ids.ends))
-            usual = templates.default(has_start=ids.start is not None)
+            usual = templates.named("default", has_start=ids.start is not None)
             template = template or vocabulary.chat_template or usual
         self.template = template or templates.DEFAULT
         self.is_default = self.template.endswith(templates.DEFAULT)

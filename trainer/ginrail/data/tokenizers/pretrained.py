@@ -1,7 +1,8 @@
 """A tokenizer that comes with a model."""
 
+import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -9,10 +10,10 @@ from typing import ClassVar
 from ginrail.base import hub
 from ginrail.base.errors import UsageError, first_line
 from ginrail.base.paths import as_path
+from ginrail.base.patterns import as_list
 from ginrail.base.ranges import RunPath
 from ginrail.data.tokenizers import bundle, llama, templates
 from ginrail.data.tokenizers.export import huggingface_files
-from ginrail.data.tokenizers.interface import Vocabulary
 
 _MODELS = bundle.TOKENIZER, bundle.PIECES, "spiece.model", "sentencepiece.model"
 _BESIDE = bundle.CONFIG, bundle.SPECIAL_TOKENS, bundle.TEMPLATE, bundle.TOOL_TEMPLATE
@@ -26,17 +27,31 @@ class PretrainedTokenizer:
 
     Args:
         path: `hf:NAME`, a folder, a `tokenizer.json` or a SentencePiece model.
-        chat_template: a Jinja file to use in place of its own, or `'default'` for ginrail's, which
-            writes every part of a conversation.
+        chat_template: what to use in place of its own: a Jinja file, `'chatml'`, or `'default'` for
+            ginrail's, which writes every part of a conversation. ChatML adds its two tokens.
+        added_tokens: texts that each become one token. A `PretrainedLM` gets rows for those that
+            it has no room for.
     """
 
     path: RunPath
     chat_template: str | None = None
+    added_tokens: Sequence[str] = ()
     file_name: ClassVar[str] = "pretrained.json"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "added_tokens", tuple(as_list(self.added_tokens)))
+        if not all(isinstance(x, str) and x.strip() for x in self.added_tokens):
+            raise UsageError("PretrainedTokenizer.added_tokens must be texts that aren't blank.")
+
+    @property
+    def all_added(self) -> tuple[str, ...]:
+        # The tokens that it has, whether or not its files do.
+        own = templates.CHATML_TOKENS if self.chat_template == "chatml" else ()
+        return tuple(dict.fromkeys([*own, *self.added_tokens]))
 
     def learn(self, texts: Sequence[str]) -> bytes:
         try:
-            learnt = bundle.packed(self._as_transformers_reads(self._files()))
+            learnt = bundle.packed(self._with_added(self._as_transformers_reads(self._files())))
             bundle.opened(learnt)
         except UsageError:
             raise
@@ -47,8 +62,31 @@ class PretrainedTokenizer:
             ) from None
         return learnt
 
-    def open(self, learnt: bytes) -> Vocabulary:
+    def open(self, learnt: bytes) -> bundle.BundledVocabulary:
         return bundle.opened(learnt)
+
+    def new_tokens(
+        self, vocabulary: bundle.BundledVocabulary, ends: Collection[int], is_chat: bool
+    ) -> tuple[int, ...]:
+        # Those that a model never saw, if it is known to stop at these `ends`.
+        ends = ends or vocabulary.special_token_ids.ends[:1]
+        found = {vocabulary.backend.id_of(text) for text in self.added_tokens}
+        found |= vocabulary.untaught(ends) if is_chat else set()
+        return tuple(sorted(token for token in found if token is not None))
+
+    def _with_added(self, files: dict[str, bytes]) -> dict[str, bytes]:
+        if not self.all_added:
+            return files
+        vocabulary = bundle.opened(bundle.packed(files))
+        backend, free = vocabulary.backend, itertools.count(vocabulary.size)
+        # transformers hides special tokens when it decodes, so words aren't marked as such.
+        markers = *templates.CHATML_TOKENS, vocabulary.end_of_turn(self.all_added)
+        config = json.loads(files.get(bundle.CONFIG, b"{}"))
+        added = config["added_tokens_decoder"] = config.get("added_tokens_decoder") or {}
+        for text in (x for x in self.all_added if x not in backend.special):
+            token = next(free) if (known := backend.id_of(text)) is None else known
+            added[str(token)] = {"content": text, "normalized": False, "special": text in markers}
+        return files | {bundle.CONFIG: json.dumps(config).encode()}
 
     def _as_transformers_reads(self, files: dict[str, bytes]) -> dict[str, bytes]:
         """Settled before the files are kept, so that a run's tokens never change."""
@@ -62,9 +100,9 @@ class PretrainedTokenizer:
         named = bundle.templates_in(config)
         for name, file in [("default", bundle.TEMPLATE), ("tool_use", bundle.TOOL_TEMPLATE)]:
             named |= {name: files[file].decode("utf-8-sig")} if file in files else {}
-        if self.chat_template == "default":
+        if self.chat_template in templates.NAMED:
             start = bundle.opened(bundle.packed(files)).special_token_ids.start
-            files[bundle.TEMPLATE] = templates.default(has_start=start is not None).encode()
+            files[bundle.TEMPLATE] = templates.named(self.chat_template, start is not None).encode()
         elif self.chat_template:
             files[bundle.TEMPLATE] = as_path(self.chat_template).read_bytes()
         elif for_tools := named.get("tool_use"):

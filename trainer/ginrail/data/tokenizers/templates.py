@@ -28,6 +28,27 @@ DEFAULT = (
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
 
+# With tools, calls and reasoning spelt as Hermes and Qwen spell them.
+CHATML_TOKENS = "<|im_start|>", "<|im_end|>"
+CHATML = (
+    "{% if tools %}{{ '<|im_start|>system\\n<tools>\\n' }}"
+    "{% for tool in tools %}{{ (tool | tojson) + '\\n' }}{% endfor %}"
+    "{{ '</tools><|im_end|>\\n' }}{% endif %}"
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' }}"
+    "{% if 'reasoning_content' in message %}"
+    "{{ '<think>\\n' ~ message.reasoning_content ~ '\\n</think>\\n\\n' }}"
+    "{% endif %}"
+    "{{ message['content'] or '' }}"
+    "{% for call in (message.tool_calls if 'tool_calls' in message) or [] %}"
+    "{{ '<tool_call>\\n' + (call.function | tojson) + '\\n</tool_call>' }}"
+    "{% endfor %}"
+    "{{ '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+NAMED = {"default": DEFAULT, "chatml": CHATML}
+
 # Stands in for a reply, to show where a template puts it. Its characters are for private use.
 MARKER = "\U000f0000\U000f0001"
 
@@ -56,8 +77,8 @@ def after_reply(template: str, **variables: Any) -> str:
     return render(template, turns, **variables).partition(MARKER)[2]
 
 
-def default(has_start: bool) -> str:
-    return "{{ bos_token }}" * has_start + DEFAULT
+def named(name: str, has_start: bool) -> str:
+    return "{{ bos_token }}" * has_start + NAMED[name]
 
 
 def with_tools(usual: str, for_tools: str) -> str:

@@ -44,13 +44,16 @@ class DPO(Objective):
             self.beta * sum_over_positions(jnp.where(reply != 0, ours - theirs, 0))
             for reply in (batch.mask, batch.features["rejected"])
         )
-        margin, is_pair = chosen - rejected, sum_over_positions(batch.mask) > 0
-        figures = {
-            "loss": -jax.nn.log_sigmoid(margin),
-            "margin": margin,
-            "pair_accuracy": margin > 0,
-            "chosen_reward": chosen,
-        }
-        return {
-            name: (jnp.where(is_pair, x, 0).sum(), is_pair.sum()) for name, x in figures.items()
-        }
+        return compared(chosen, rejected, batch)
+
+
+def compared(chosen: jax.Array, rejected: jax.Array, batch: Batch) -> dict[str, Total]:
+    """The Bradley-Terry loss of each row's two rewards, and the figures beside it."""
+    margin, is_pair = chosen - rejected, sum_over_positions(batch.mask) > 0
+    figures = {
+        "loss": -jax.nn.log_sigmoid(margin),
+        "margin": margin,
+        "pair_accuracy": margin > 0,
+        "chosen_reward": chosen,
+    }
+    return {name: (jnp.where(is_pair, x, 0).sum(), is_pair.sum()) for name, x in figures.items()}

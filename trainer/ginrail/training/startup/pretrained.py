@@ -17,6 +17,7 @@ from ginrail.data.interface import spec_of
 from ginrail.data.tokenizers import Artifacts, PretrainedTokenizer
 from ginrail.huggingface.importing import (
     as_stored_run,
+    body_of,
     differences,
     fetch_config,
     read_variables,
@@ -58,7 +59,8 @@ def stored_run(
         return StoredRun.open(folder, layout, checkpoint, goal, with_companions, read, check)
     if checkpoint != "latest":
         raise UsageError(f"{options.output_dir} has no checkpoints. Choose none, or NAME@REVISION.")
-    return read(as_stored_run(fetch_config(str(options.output_dir)), layout))
+    base = fetch_config(str(options.output_dir))
+    return read(as_stored_run(base, layout, spec_of(options.data).tokenizer))
 
 
 def weights_named(
@@ -164,7 +166,7 @@ class Pretrained:
 
     def _require_chosen(self, found: dict[str, str], base: BaseModel) -> None:
         """To change the architecture is the user's choice. To forget a part of it isn't."""
-        model = self._options.model
+        model = body_of(self._options.model)
         chosen = {k for k, x in defaults_of(type(model)).items() if getattr(model, k) != x}
         with contextlib.suppress(ValueError):  # Gin knows no model until a config is loaded.
             chosen |= gin.get_bindings(type(model), resolve_references=False).keys()

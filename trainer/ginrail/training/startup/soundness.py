@@ -4,6 +4,8 @@ import math
 
 from ginrail.base.errors import UsageError
 from ginrail.base.user_code import explained
+from ginrail.core.frame import PADDING
+from ginrail.data.datasets.labelled_text import LabelledText
 from ginrail.data.datasets.reader import Reader
 from ginrail.data.interface import spec_of
 from ginrail.data.loading.batches import Batch
@@ -31,6 +33,7 @@ def require_soundness(options: Options, steps: CompiledSteps, batch: Batch) -> W
         without(traced.variables.params, traced.frozen),
         traced.variables.constants,
     )
+    _require_padding_known(options, steps)
     workload = workload_of(options, steps, batch)
     workload.require_divided(sizes_in(options))
     is_packed = spec_of(options.data).is_packed
@@ -84,6 +87,15 @@ def workload_of(options: Options, steps: CompiledSteps, batch: Batch) -> Workloa
         length=(not spec.stages and spec.length) or math.prod(max(lengths)),
         divided=steps.traced.structure.divided,
     )
+
+
+def _require_padding_known(options: Options, steps: CompiledSteps) -> None:
+    padding, constants = steps.options.padding, steps.traced.variables.constants
+    if padding and isinstance(options.data, LabelledText) and PADDING not in constants:
+        raise UsageError(
+            f"LabelledText.tokenizer pads with {padding}, and the model would read that as text. "
+            "Use DecoderClassifier, or in your own model find it by ginrail.core.padding_token()."
+        )
 
 
 def _tell_of_faults(steps: CompiledSteps, leak: str | None) -> None:

@@ -1,13 +1,14 @@
 """The options that shape the compiled steps."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from ginrail.base.patterns import as_list
 from ginrail.base.stages import at_step
 from ginrail.core import Layer
 from ginrail.data.interface import spec_of
-from ginrail.data.tokenizers import Artifacts, Tokenizer
+from ginrail.data.tokenizers import Artifacts, PretrainedTokenizer, Tokenizer
 from ginrail.layers.attention.kernels.choice import Kernel
 from ginrail.layers.lora import LoRA
 from ginrail.training.metrics import Metric
@@ -51,17 +52,28 @@ class StepOptions:
     is_packed: bool = False
     tokenizer: Tokenizer | None = None
     artifacts: Artifacts = field(default_factory=dict, repr=False)
+    # Of a pretrained tokenizer: what it pads with, and the tokens that the first weights never saw.
+    padding: int = 0
+    new_tokens: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, options: Options, artifacts: Artifacts | None = None) -> "StepOptions":
         spec = spec_of(options.data)
-        of_data: dict[str, Any] = {
+        given: dict[str, Any] = {
+            "batch_size": at_step(options.batch_size, 1),
+            "lora": _with_new_layers(options.lora, options.model),
             "is_packed": spec.is_packed,
-            "tokenizer": spec.tokenizer,
-            "artifacts": artifacts or {},
+            "tokenizer": (tokenizer := spec.tokenizer),
+            "artifacts": (artifacts := artifacts or {}),
+            "padding": 0,
+            "new_tokens": (),
         }
-        own = {x.name: getattr(options, x.name) for x in fields(cls) if x.name not in of_data}
-        return cls(**own | {"batch_size": at_step(options.batch_size, 1)}, **of_data)
+        if isinstance(tokenizer, PretrainedTokenizer) and tokenizer.file_name in artifacts:
+            vocabulary, base = tokenizer.open(artifacts[tokenizer.file_name]), options.base_model
+            new = tokenizer.new_tokens(vocabulary, base.ends if base else (), spec.is_chat)
+            given |= {"padding": vocabulary.special_token_ids.padding, "new_tokens": new}
+        own = {x.name: getattr(options, x.name) for x in fields(cls) if x.name not in given}
+        return cls(**own, **given)
 
     @property
     def adapters_off(self) -> list[str]:
@@ -75,3 +87,9 @@ class StepOptions:
 
     def _first_selves(self) -> list[str]:
         return [name for name, x in companions_in(self.objective).items() if x.is_first_self]
+
+
+def _with_new_layers(lora: LoRA | None, model: Layer) -> LoRA | None:
+    """No pretrained weights are for the layers that a model lists as new, so all of those learn."""
+    new = getattr(model, "new_layers", ())
+    return replace(lora, also_train=(*as_list(lora.also_train), *new)) if lora and new else lora

@@ -67,9 +67,11 @@ class Scored:
     def _begin(self, batch: Batch) -> None:
         options, frame = self.options, current_frame()
         frame.kernels = self.kernels
-        frame.training = Training(options.is_packed, self.frozen_state, options.step_version)
+        frame.training = Training(
+            options.is_packed, self.frozen_state, options.step_version, options.padding
+        )
         if options.lora and is_initializing():
-            lora.install(options.lora)
+            lora.install(options.lora, options.new_tokens)
         if self.sequence_axis and not is_initializing():
             frame.sequence = SequenceSplit(self.sequence_axis, batch.target.shape[1])
         if self.is_sliced and not is_initializing():

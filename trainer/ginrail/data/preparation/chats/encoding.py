@@ -93,11 +93,12 @@ class EncodePairs(Encode):
         }
 
     def _scored(self, chat: ChatFormat, conversation: Conversation) -> tuple[Any, Any]:
-        """With what the template writes after the last end token, so that losses are TRL's."""
+        """With what the template writes after the last end token, so that losses are TRL's. A row's
+        input lacks a sequence's last token, which a reward model must read, so it is doubled."""
         tokens, mask = super()._scored(chat, conversation)
         if mask.any() and conversation["messages"][-1]["role"] == "assistant":
             mask[np.flatnonzero(mask)[-1] :] = True
-        return tokens, mask
+        return [*tokens, *tokens[-1:]], np.append(mask, False)
 
 
 def _conversations_in(text: str) -> list[Conversation]:
