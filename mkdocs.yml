@@ -10,7 +10,7 @@ nav:
   - Tutorials: [first-day.md, study.md, long-run.md, trax.md]
   - Training: [configs.md, models.md, attention.md, experts.md, objectives.md, schedules.md, stages.md, callbacks.md, checkpoints.md, watching.md, sweeps.md, population.md, mup.md, scaling-laws.md]
   - Data: [data.md, held-out.md, data-formats.md, chat-data.md, large-data.md]
-  - Trained models: [after-training.md, pretrained.md, preferences.md, rewards.md, distillation.md, exports.md, benchmarks.md, reports.md]
+  - Trained models: [after-training.md, pretrained.md, preferences.md, classifiers.md, rewards.md, distillation.md, exports.md, benchmarks.md, reports.md]
   - Clusters: [pods.md, gpus.md]
   - Extending: [extending.md, other-libraries.md, architecture.md]
   - Figures: [results.md, performance.md]

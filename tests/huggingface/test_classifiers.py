@@ -123,7 +123,7 @@ def test_a_reward_model_has_the_loss_that_its_export_gives(is_plain):
     margins = rewards("chosen") - rewards("rejected")
     expected = {"loss": np.logaddexp(0, -margins).mean(), "margin": margins.mean()}
     assert {name: result[name] for name in expected} == pytest.approx(expected, abs=1e-4)
-    first, *_, last = rows(run := Path("run"))
+    first, *_, last = rows(run := Path("run").resolve())
     assert last["loss"] < first["loss"] - 0.1
     if is_plain:
         before = losses(run), saved_bytes(run, 10)

@@ -52,7 +52,7 @@ def write_base(tied=True):
     """Its tokenizer fills its table."""
     arrays = tensors() | ({} if tied else {"lm_head.weight": HEAD})
     arrays |= {"model.embed_tokens.weight": TABLE, "model.norm.weight": np.full(8, 4, np.float32)}
-    name = write_llama(Path("base"), arrays, tie_word_embeddings=tied, eos_token_id=1)
+    name = write_llama(Path("base").resolve(), arrays, tie_word_embeddings=tied, eos_token_id=1)
     tokenizer = Tokenizer.from_file("base/tokenizer.json")
     tokenizer.add_tokens([f"<{n}>" for n in range(tokenizer.get_vocab_size(), 300)])
     tokenizer.save("base/tokenizer.json")
@@ -156,8 +156,8 @@ def test_a_base_model_learns_to_stop_here_in_transformers_and_in_peft(tied):
     ours = load("run")
     (reply,) = ours.replies([HELLO], 9, GREEDY)
     assert (reply["continuation"], reply["finish_reason"]) == ("one", "stop")
-    large = [k for k, x in saved_arrays(Path("run"), 40).items() if 302 in np.shape(x)]
-    assert all(name.startswith("params/") for name in large)
+    large = [k for k, x in saved_arrays(Path("run").resolve(), 40).items() if 302 in np.shape(x)]
+    assert large and all(name.startswith("params/") for name in large)
     ours.export("whole", "hf")
     ours.export("adapter", "hf", adapter_only=True)
     expected = ours.predict(TOKENS)
@@ -178,7 +178,7 @@ def test_a_base_model_learns_to_stop_here_in_transformers_and_in_peft(tied):
 @pytest.mark.release
 def test_new_rows_outlast_their_base_a_resume_and_later_runs():
     tune(base := write_base(tied=False), f"--gin.{CHATML}")
-    run, expected = Path("run"), load("run").predict(TOKENS)
+    run, expected = Path("run").resolve(), load("run").predict(TOKENS)
     command("export", "run", "--format=hf", "--adapter_only", "--output=adapter")
     write_pairs(Path("pairs.jsonl"))
     for start in [f"BASE='{base}'", CHATML, "Trainer.init_from='run'"], ["BASE='hf:adapter'"]:
