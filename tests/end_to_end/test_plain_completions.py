@@ -29,7 +29,8 @@ def flags(request, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_check_brackets_the_completion(flags):
-    assert "=[[yes\\x01]]" in command("check", *flags).stdout
+    end = "\\x01" if BYTES[0] in flags else "<|endoftext|>"
+    assert f"=[[yes{end}]]" in command("check", *flags).stdout
 
 
 @pytest.mark.slow
