@@ -16,7 +16,7 @@ from ginrail import UsageError
 from ginrail.checks.plan import steps_for
 from ginrail.config import load_config
 from ginrail.core import transform
-from ginrail.data import Batch, Chat, PretrainedTokenizer
+from ginrail.data import Batch, Chat, Mixture, PretrainedTokenizer, Text
 from ginrail.data.tokenizers import chat_tokens
 from ginrail.decoding import Sampler
 from ginrail.inference import load
@@ -81,6 +81,7 @@ def test_added_tokens_follow_the_old_which_keep_their_ids(kind):
     [
         ("<|im_end|>", {}, []),
         ("<|stop|>", {}, ["<|im_start|>", "<|im_end|>"]),
+        ("<|stop|>", {"mixed": True}, ["<|im_start|>", "<|im_end|>"]),
         ("<|stop|>", {"plain": True}, []),
         ("<|im_end|>", {"added_tokens": ["<|eot|>"]}, ["<|eot|>"]),
     ],
@@ -92,6 +93,8 @@ def test_listed_tokens_are_new_to_a_model_that_stops_elsewhere(end, options, exp
     Path("base/config.json").write_text(json.dumps(config))
     tokenizer = PretrainedTokenizer("own", added_tokens=options.get("added_tokens", ()))
     data = Chat("", tokenizer=tokenizer, plain="plain" in options)
+    if "mixed" in options:
+        data = Mixture([Text("a", 1024, tokenizer=tokenizer), data])
     resolved = Options(PretrainedLM(name), data).resolved()
     found = StepOptions.of(resolved, {tokenizer.file_name: tokenizer.learn([])}).new_tokens
     # The table has spare rows.

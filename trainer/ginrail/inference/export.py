@@ -18,6 +18,7 @@ from ginrail.base.user_code import explained
 from ginrail.core import Variables, transform
 from ginrail.core.frame import ByPath
 from ginrail.data.datasets import labels
+from ginrail.data.datasets.mixture import has_chats
 from ginrail.data.interface import spec_of
 from ginrail.data.tokenizers import (
     PretrainedTokenizer,
@@ -132,7 +133,8 @@ def _tokenizer_for_transformers(
     files = huggingface_files(tokenizer, run.artifacts, spec.is_chat, beside)
     files = llama_cpp.with_pieces(files, isinstance(tokenizer, PretrainedTokenizer))
     special = special_tokens_of(vocabulary)
-    if spec.is_plain:  # A template would prompt the model as it was never taught.
+    # A template would prompt the model as it was never taught.
+    if spec.is_plain and not has_chats(options.data):
         files = {name: x for name, x in files.items() if not name.endswith(".jinja")}
     if isinstance(vocabulary, bundle.BundledVocabulary):
         if isinstance(options.model, DecoderClassifier):
@@ -140,7 +142,7 @@ def _tokenizer_for_transformers(
             padding = {"pad_token": vocabulary.backend.text_of(special.padding)}
             config = json.loads(files[bundle.CONFIG]) | padding | {"padding_side": "right"}
             files[bundle.CONFIG] = json.dumps(config, indent=2).encode()
-        if base and base.ends and not spec.is_chat:
+        if base and base.ends and not has_chats(options.data):
             # A later run would take an end token that is listed for one that has been taught.
             untaught = vocabulary.untaught([*base.ends, special.ends[0]])
             special = special._replace(ends=tuple(x for x in special.ends if x not in untaught))

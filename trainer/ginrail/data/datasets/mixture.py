@@ -227,3 +227,14 @@ def _together(sources: Mapping[str, Source | None]) -> _HeldOut | None:
 def _what_it_opens_by(tokenizer: Tokenizer) -> tuple[type, Any, bool]:
     is_words = getattr(tokenizer, "algorithm", None) == "word"
     return type(tokenizer), getattr(tokenizer, "path", None), is_words
+
+
+def sources_in(data: Data) -> list[Data]:
+    """Those of a Mixture, whose spec is only the first one's. Other data is its own."""
+    if not isinstance(data, Mixture):
+        return [data]
+    return [source for each in data._by_name.values() for source in sources_in(each)]
+
+
+def has_chats(data: Data) -> bool:
+    return any(spec_of(source).is_chat for source in sources_in(data))

@@ -6,6 +6,7 @@ from ginrail.base.errors import UsageError
 from ginrail.base.user_code import explained
 from ginrail.core.frame import PADDING
 from ginrail.data.datasets.labelled_text import LabelledText
+from ginrail.data.datasets.mixture import sources_in
 from ginrail.data.datasets.reader import Reader
 from ginrail.data.interface import spec_of
 from ginrail.data.loading.batches import Batch
@@ -91,7 +92,8 @@ def workload_of(options: Options, steps: CompiledSteps, batch: Batch) -> Workloa
 
 def _require_padding_known(options: Options, steps: CompiledSteps) -> None:
     padding, constants = steps.options.padding, steps.traced.variables.constants
-    if padding and isinstance(options.data, LabelledText) and PADDING not in constants:
+    is_padded = any(isinstance(x, LabelledText) for x in sources_in(options.data))
+    if padding and is_padded and PADDING not in constants:
         raise UsageError(
             f"LabelledText.tokenizer pads with {padding}, and the model would read that as text. "
             "Use DecoderClassifier, or in your own model find it by ginrail.core.padding_token()."

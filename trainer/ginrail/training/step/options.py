@@ -7,6 +7,7 @@ from typing import Any
 from ginrail.base.patterns import as_list
 from ginrail.base.stages import at_step
 from ginrail.core import Layer
+from ginrail.data.datasets.mixture import has_chats
 from ginrail.data.interface import spec_of
 from ginrail.data.tokenizers import Artifacts, PretrainedTokenizer, Tokenizer
 from ginrail.layers.attention.kernels.choice import Kernel
@@ -70,7 +71,9 @@ class StepOptions:
         }
         if isinstance(tokenizer, PretrainedTokenizer) and tokenizer.file_name in artifacts:
             vocabulary, base = tokenizer.open(artifacts[tokenizer.file_name]), options.base_model
-            new = tokenizer.new_tokens(vocabulary, base.ends if base else (), spec.is_chat)
+            new = tokenizer.new_tokens(
+                vocabulary, base.ends if base else (), has_chats(options.data)
+            )
             given |= {"padding": vocabulary.special_token_ids.padding, "new_tokens": new}
         own = {x.name: getattr(options, x.name) for x in fields(cls) if x.name not in given}
         return cls(**own, **given)
