@@ -17,6 +17,7 @@ from ginrail.training import Trainer
 
 COMMON = ["DecoderLM.dropout = None", "DotProductAttention.dropout = None", "DecoderLM.n_heads = 2"]
 COMMON += ["Trainer.eval_every = 100000", "Trainer.eval_examples = 256", "Trainer.log_every = 50"]
+COMMON += ["MultifactorSchedule.constant = 0.008"]
 DENSE = "decoder_tiny.gin", "DecoderLM.d_ff = 256"
 EXPERTS = "moe_tiny.gin", "Experts.hidden = 128"
 BY_BIAS = "Router.balance_weight = None", "Router.bias_rate = 0.001"
