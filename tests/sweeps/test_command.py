@@ -128,9 +128,8 @@ def test_a_grid_compiles_once_and_its_best_config_trains_as_it_is(home):
     values = [float(row["value"]) for row in table()]
     assert values == [losses(home / "out" / row["folder"], "eval")[-1][1] for row in table()]
     assert len(set(values)) == 4 and result["loss"] == pytest.approx(np.mean(values[2:]))
-    assert json.loads(train("best", "--config=out/best.gin").ends(0).stdout)[
-        "loss"
-    ] == pytest.approx(values[2])
+    *_, last = train("best", "--config=out/best.gin").ends(0).stdout.splitlines()
+    assert json.loads(last)["loss"] == pytest.approx(values[2])
     assert "1e-05 | 0.01 -> 0.1" in sweep(f"{RATE}: [0.1]\nseeds: [1, 2]").ends(2).stderr
 
 

@@ -1,4 +1,4 @@
-"""XLA's options for overlapping a mesh's collectives with arithmetic."""
+"""Options for XLA: to overlap a mesh's collectives with arithmetic, and to compile quickly."""
 
 import os
 from typing import Any
@@ -36,6 +36,13 @@ def overlap_options(mesh: Mesh) -> dict[str, Any]:
         for name, value in _DEFAULTS.get(device.platform, {}).items()
         if name not in flags and _compiles_a_gather(mesh, {name: value})
     }
+
+
+def for_one_run(platform: str, options: dict[str, Any] | None) -> dict[str, Any] | None:
+    """For a program that runs once. On a CPU, LLVM's later passes would double its compile time."""
+    if platform != "cpu" or jax.config.values["jax_disable_most_optimizations"]:
+        return options
+    return (options or {}) | {"xla_backend_optimization_level": 1}
 
 
 def _compiles_a_gather(mesh: Mesh, options: dict[str, Any]) -> bool:

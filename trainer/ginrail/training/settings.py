@@ -1,6 +1,7 @@
 """A Trainer as a flat table, so that a resumed run can be compared with the stored one."""
 
 import dataclasses
+import functools
 import inspect
 import re
 from typing import Any, cast
@@ -116,6 +117,11 @@ def traits_of_option(owner: Any, name: str, annotation: Any) -> set[Trait]:
     return traits_of(annotation) | ({Trait.MAY_CHANGE, Trait.LOCATION} if is_data_path else set())
 
 
+@functools.lru_cache(1024)
+def _traits_in(owner: Any) -> dict[str, set[Trait]]:
+    return {k: traits_of_option(owner, k, x.annotation) for k, x in parameters_of(owner).items()}
+
+
 def config_text() -> str:
     return Bindings.current().config_file({})
 
@@ -167,8 +173,7 @@ class _Table:
         defaults = defaults_of(owner)
         for option, default in defaults.items():
             self.defaults[f"{name}.{option}"] = text_of(default, with_its_defaults)
-        for option, parameter in parameters_of(owner).items():
-            self.traits[f"{name}.{option}"] = traits_of_option(owner, option, parameter.annotation)
+        self.traits |= {f"{name}.{option}": x for option, x in _traits_in(owner).items()}
         return defaults
 
     def _reference_to(self, value: Any) -> str:

@@ -17,6 +17,7 @@ from ginrail.data.tokenizers.interface import vocabulary_of
 from ginrail.layers.attention.kernels.choice import Kernels
 from ginrail.layers.attention.kernels.fitting import Target
 from ginrail.parallel import hosts
+from ginrail.parallel.compiler_options import for_one_run
 from ginrail.parallel.hardware import return_freed_memory
 from ginrail.parallel.layouts import OnMesh
 from ginrail.parallel.messages import warn
@@ -79,7 +80,7 @@ class CompiledSteps:
             functools.partial(self._steps.initialize, self.traced),
             out_shardings=self.stacked_shapes.shardings(self.layout),
             donate_argnums=2,
-            compiler_options=self.layout.compiler_options,
+            compiler_options=for_one_run(self.kernels.platform, self.layout.compiler_options),
         )
 
     def initialize(
