@@ -117,7 +117,7 @@ def test_what_has_no_role_is_told_by_its_shape_and_axes():
 
 def test_experts_their_router_and_their_adapters_grow_on_the_right_sides():
     def adapted(tokens):
-        lora.install(LoRA("blocks/*/feed_forward", rank=2))
+        lora.install(LoRA("blocks/*/feed_forward", rank=2), new_tokens=())
         return replace(WIDE, feed_forward=Experts(8, n_experts=64))(tokens)
 
     found = shapes(adapted).constants

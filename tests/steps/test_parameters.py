@@ -77,7 +77,8 @@ def shipped_models():
     found = {}
     for path in sorted(SHIPPED.glob("*.gin")):
         load_config(path)
-        if not isinstance(model := Trainer().model, PretrainedLM) and "moe" not in path.name:
+        model = Trainer().model
+        if not isinstance(getattr(model, "body", model), PretrainedLM) and "moe" not in path.name:
             if depths := {"n_layers", "depth"} & vars(model).keys():
                 model = replace(model, **dict.fromkeys(depths, 1))
             found[re.sub(r"[\d.]+", "", repr(model))] = model
