@@ -98,7 +98,7 @@ class _Rules:
 
 
 def _multipliers(model: "DecoderLM | ReformerLM", ratio: float) -> dict[str, float]:
-    """By a pattern of the layer whose weights hold it."""
+    """muP's multipliers, each by a pattern of the layer whose weights it is folded into."""
     found = {}
     if model.d_head is None:  # Scores fall as 1 / d_head, and not as its root.
         power = -1 if getattr(model, "attention_scale", None) else -0.5
@@ -130,8 +130,8 @@ def _require_base_heads(model: "DecoderLM | ReformerLM", ratio: float) -> None:
 def _initial(
     path: str, info: ParamInfo, init: Initializer, key: jax.Array, shape: tuple[int, ...]
 ) -> jax.Array:
-    """Its entries are those of the base model's, times muP's factor, whatever `init` makes of a
-    shape."""
+    """A parameter's first value. Its entries are as large as the base model's times muP's factor,
+    however `init` depends on the shape."""
     x = jnp.asarray(init(key, shape))
     # 1 for an input, 1 / sqrt(ratio) for a hidden matrix, and 1 / ratio for an output.
     factor = info.multiplier * info.wider_in ** (-1 if info.wider_out == 1 else -0.5)

@@ -65,11 +65,13 @@ class RecurrentClassifier:
     def __call__(self, tokens: jax.Array) -> jax.Array:
         layer: Any = self.layer
         is_real = tokens != 0
+        # Up to the last real token, since a count of them would fall short if a 0 came before it.
+        lengths = (is_real * jnp.arange(1, tokens.shape[1] + 1)).max(1)
         x = child("embedding", Embedding(self.vocab_size, self.d_embedding, Normal(0.1)))(tokens)
         x = Dropout(self.token_dropout, [2], "token_dropout_rate")(x)
         x = child("drop", Dropout(self.dropout))(x)
         ways = {"forward": layer, "backward": replace(layer, reverse=True)}
-        x = jnp.concatenate([child(k, way)(x, is_real.sum(1)) for k, way in ways.items()], -1)
+        x = jnp.concatenate([child(k, way)(x, lengths) for k, way in ways.items()], -1)
         x = x.max(1, where=is_real[..., None], initial=-1)
         return child("head", Dense(self.n_classes, role="output"))(Dropout(self.dropout)(x))
 

@@ -8,6 +8,7 @@ from ginrail.core import (
     child,
     next_key,
     param,
+    per_example,
     remat,
     scan,
     scan_layers,
@@ -36,6 +37,12 @@ def output_and_gradient(layer, x):
 def test_saving_memory_changes_neither_noise_nor_gradients(wrapped):
     x = normal(2, 11, 4)
     assert_close(output_and_gradient(wrapped, x), output_and_gradient(NOISY, x), 1e-4)
+
+
+@pytest.mark.parametrize("batch_axes", [1, 2])
+def test_chunks_do_not_change_the_noise_of_a_layer_for_one_example(batch_axes):
+    layer, x = per_example(Dropout(0.5), batch_axes), normal(2, 6, 4)
+    assert_close(run(Chunked(layer, 4), x, mode="train")[0], run(layer, x, mode="train")[0])
 
 
 def test_scan_shares_parameters_threads_state_and_draws_fresh_keys():

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
+from ginrail import UsageError
 from ginrail.layers import AvgPool, Conv, MaxPool, Orthogonal, Pick, RMSNorm, Slice, VarianceScaling
 from support.checks import KEY, assert_close, normal, run
 
@@ -30,6 +31,15 @@ def test_convolution_and_pooling_match_numpy_on_a_non_square_image(shape):
     assert_close(y, expected)
     assert_close(run(MaxPool(*shape), X)[0], np.nanmax(windows(*shape), (4, 5)))
     assert_close(run(AvgPool(*shape), X)[0], np.nanmean(windows(*shape), (4, 5)))
+
+
+def test_the_mean_of_bytes_does_not_overflow():
+    assert AvgPool()(np.full((1, 2, 2, 1), 200, np.uint8)) == 200
+
+
+def test_a_slice_of_an_axis_that_is_not_there_is_refused():
+    with pytest.raises(UsageError, match="axis is 4, but the input has 4 axes"):
+        Slice(1, axis=4)(X)
 
 
 def test_slicing_picking_and_rms_norm_match_numpy():

@@ -6,6 +6,7 @@ import pytest
 from ginrail.core import Variables, transform
 from ginrail.layers import GRU, LSTM, NTM
 from ginrail.layers.memory import address, write
+from ginrail_models import RecurrentClassifier
 from support.checks import KEY, TRAX, assert_close, normal, random_variables, run
 
 X = normal(3, 6, 4)
@@ -48,6 +49,21 @@ def test_state_stops_at_the_length_and_outputs_after_it_are_zero(layer):
         alone, _ = apply(variables, None, X[row : row + 1, :length])
         assert_close(jax.tree.map(lambda x: x[row : row + 1], (y[:, :length], carry)), alone)  # noqa: B023
         assert not y[row, length:].any()
+
+
+def test_a_classifier_reads_up_to_the_last_token_that_is_not_padding():
+    model, tokens = RecurrentClassifier(GRU(3), 5, 2, 4), np.int32([[1, 0, 0, 2, 0, 0]])
+    variables = random_variables(model, tokens)
+    params = variables.params
+
+    def read(way, x):
+        own = {k.removeprefix(way): x for k, x in params.items() if k.startswith(way)}
+        return np.asarray(jax.jit(transform(GRU(3)).apply)(Variables(own), None, x[None])[0][0])
+
+    x = params["embedding/table"][[1, 0, 0, 2]]
+    features = np.hstack([read("forward/", x), read("backward/", x[::-1])[::-1]])[[0, 3]].max(0)
+    logits, _ = jax.jit(transform(model).apply)(variables, None, tokens)
+    assert_close(logits[0], features @ params["head/kernel"] + params["head/bias"])
 
 
 def test_ntm_addressing_and_writing_follow_the_paper_s_equations():

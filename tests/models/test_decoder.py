@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from ginrail import UsageError
 from ginrail.core import transform
 from ginrail.decoding import Decoder
 from ginrail.layers import DotProductAttention, LayerNorm, LearntPositions, LocalAttention, Rotary
@@ -116,6 +117,16 @@ def test_packed_logits_and_decoding_equal_numpy(name):
     for position in range(12):
         step, cache = decoder.step(cache, TOKENS[1:, position])
         assert_close(step, logits[1:, position], 1e-4)
+
+
+def test_decoding_with_longrope_ends_where_a_full_pass_does():
+    rotary = Rotary(scaling="longrope", original_max_len=12, short_factors=(1.0, 2.0))
+    model = replace(SMALL, n_layers=1, rotary=rotary)
+    decoder = Decoder(transform(model), random_variables(model, TOKENS), 16)
+    _, cache = decoder.prefill(TOKENS[:1].tolist())
+    assert decoder.room == 12
+    with pytest.raises(UsageError, match="needs 13 positions"):
+        decoder.step(cache, TOKENS[:1, 0])
 
 
 def loss_of(model):

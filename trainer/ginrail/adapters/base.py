@@ -56,7 +56,7 @@ class Adapter:
         raise NotImplementedError
 
     def _shorten(self, path: str) -> str:
-        """Leaves out the parts that say nothing to a reader."""
+        """The path without the parts that say nothing to a reader."""
         return path
 
     def _run(self, *inputs: Any) -> Any:
@@ -112,6 +112,7 @@ def names_a_loss(name: str) -> bool:
 
 
 def _reap(collection: str, name: str, value: Any) -> None:
+    """Adds a sown loss to the objective, drops an intermediate, and refuses anything else."""
     is_loss = names_a_loss(collection) or names_a_loss(name)
     if not is_loss and collection.lower() in ("intermediate", "intermediates"):
         return
@@ -127,7 +128,7 @@ def _reap(collection: str, name: str, value: Any) -> None:
 
 
 def _noise_key() -> jax.Array:
-    """Each device and microbatch has its own. Inference may have none to give."""
+    """A key for this device and microbatch. In inference there may be none to derive it from."""
     return jax.random.key(0) if current_frame().seed.key is None else example_keys(1)[0]
 
 

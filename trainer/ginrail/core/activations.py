@@ -6,11 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from ginrail.base.errors import UsageError
-from ginrail.core.frame import current_frame
+from ginrail.core.frame import current_frame, is_initializing
 from ginrail.core.structure import structure
-
-# A constant that says that outputs are recorded.
-RECORDING = "#activations"
 
 
 def state_key(path: str, leaf: int) -> str:
@@ -18,16 +15,16 @@ def state_key(path: str, leaf: int) -> str:
 
 
 def record_output(output: Any) -> None:
-    """Of the layer whose scope this is: its first call's arrays, if the state has room for them.
+    """Keeps the arrays of the running layer's first call, if the state has slots for them.
 
     At init, where nothing is chunked, it notes their shapes.
     """
     frame = current_frame()
-    if RECORDING not in frame.constants or not frame.next_use("output").endswith("#1"):
+    if not frame.records_outputs or not frame.next_use("output").endswith("#1"):
         return
     path = frame.scope.path
     arrays = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else None, output)
-    if frame.initial_state is not None:
+    if is_initializing():
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
         structure().outputs.setdefault(path, shapes)
         return

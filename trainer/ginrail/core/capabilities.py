@@ -16,7 +16,7 @@ class HasHead(Protocol):
 
 
 def features_and_head(model: Layer, *inputs: Any) -> tuple[Any, Layer]:
-    """Of any model. One that has no head gives its output, and a head that changes nothing."""
+    """Splits any model. One with no head gives its output, and a head that changes nothing."""
     if isinstance(model, HasHead):
         return model.features_and_head(*inputs)
     return model(*inputs), lambda x: x

@@ -34,7 +34,7 @@ class Seed(NamedTuple):
     key: jax.Array | None
     first_example: ArrayLike = 0
     first_position: ArrayLike | None = None
-    # How much each of these examples or positions counts, if the model reports terms.
+    # How much each of these examples or positions counts, for `add_loss` and `log_metric`.
     weights: jax.Array | None = None
     aliases: tuple[Alias, ...] = ()
 
@@ -51,11 +51,11 @@ class SequenceSplit(NamedTuple):
 
 
 class TensorSplit(NamedTuple):
-    """The devices of the tensor axis share each layer. It says what one has only a slice of now."""
+    """Under tensor parallelism, what this device has only a slice of in the running code."""
 
-    # The name of that axis of the parameters that are being asked for.
+    # The name of the axis along which `param` cuts parameters.
     param_axis: str | None = None
-    # The arrays' last axis, or their heads.
+    # Whether activations are cut along their last axis, or along their heads.
     by_features: bool = False
     by_heads: bool = False
 
@@ -112,6 +112,7 @@ class Frame:
     seed: Seed
     mode: Mode
     dtype: DTypeLike
+    # How many tokens a new decoding cache holds.
     capacity: int | None = None
     # The mapped axis over which the batch is divided, if there is one.
     axis_name: str | tuple[str, ...] | None = None
@@ -131,9 +132,12 @@ class Frame:
     recording: bool = False
     # Whether `add_loss` and `log_metric` have slots in the state.
     collects_terms: bool = False
+    # Whether each child's output goes to its slots in the state.
+    records_outputs: bool = False
     training: Training = field(default_factory=Training)
     scope: Scope = field(default_factory=Scope)
     uses: Counter[str] = field(default_factory=Counter)
+    # The JAX trace in which the frame was entered.
     trace: Any = None
 
     def next_use(self, purpose: str) -> str:
@@ -210,10 +214,15 @@ def compute_dtype() -> DTypeLike:
     return current_frame().dtype
 
 
-def for_device(sizes: Mapping[str, int]) -> int:
-    """The size for the platform that is being traced for. One that isn't listed gets the CPU's."""
+def platform() -> str:
+    """The kind of device that is being traced for."""
     kernels = current_frame().kernels
-    return sizes.get(kernels.platform if kernels else jax.default_backend(), sizes["cpu"])
+    return kernels.platform if kernels else jax.default_backend()
+
+
+def for_device(sizes: Mapping[str, int]) -> int:
+    """The size for that platform. One that isn't listed gets the CPU's."""
+    return sizes.get(platform(), sizes["cpu"])
 
 
 def decode_capacity() -> int:

@@ -1,6 +1,5 @@
 """Random numbers that depend on where they are used, and not on how the batch is divided."""
 
-import functools
 import zlib
 from collections.abc import Sequence
 
@@ -48,6 +47,7 @@ def random_bits(shape: Sequence[int], shared_axes: Sequence[int] = ()) -> jax.Ar
 def coordinates(shape: Sequence[int], heads_axis: int = 2) -> list[jax.Array]:
     """For each axis, the indices that this device's elements have in the global batch."""
     seed, split = current_frame().seed, current_frame().tensor
+    # By axis, the offsets of what is at hand: some rows, a chunk, a stretch, some heads.
     starts = [(0, seed.first_example), (1, seed.first_position), (1, first_position())]
     if heads_axis < len(shape):
         starts.append((heads_axis, first_head(shape[heads_axis])))
@@ -56,10 +56,8 @@ def coordinates(shape: Sequence[int], heads_axis: int = 2) -> list[jax.Array]:
     indices = []
     for axis in range(len(shape)):
         along = [size if i == axis else 1 for i, size in enumerate(shape)]
-        own = (start for on, start in starts if on == axis and start is not None)
-        indices.append(
-            functools.reduce(jnp.add, own, jax.lax.broadcasted_iota(jnp.int32, along, axis))
-        )
+        offsets = (start for on, start in starts if on == axis and start is not None)
+        indices.append(sum(offsets, jax.lax.broadcasted_iota(jnp.int32, along, axis)))
     return indices
 
 
@@ -98,6 +96,7 @@ def _root_key(frame: Frame) -> jax.Array:
 
 
 def _stable_hash(name: str, aliases: Sequence[Alias]) -> jax.Array | np.uint32:
+    """The hash of a name. Within a scan, of the name that the iteration's own layer has for it."""
     if not aliases:
         return np.uint32(zlib.crc32(name.encode()))
     *outer, alias = aliases

@@ -27,6 +27,7 @@ def log_probs_of(logits: Logits, targets: jax.Array) -> jax.Array:
 
 
 def normaliser_of(logits: Logits) -> jax.Array:
+    """The log-sum-exp over all classes."""
     if isinstance(logits, Slice):
         logits = joined(jax.nn.logsumexp(_filled(logits, _LEAST), -1, keepdims=True), -1)
     return jax.nn.logsumexp(logits, -1)
@@ -58,7 +59,7 @@ def _classes(logits: Slice) -> jax.Array:
 
 
 def _filled(logits: Slice, filler: float) -> jax.Array:
-    """With that for the classes beyond the last."""
+    """In float32, with `filler` for the padding after the last class."""
     return jnp.where(_classes(logits) < logits.size, logits.part.astype(jnp.float32), filler)
 
 
@@ -84,15 +85,20 @@ def _and_normaliser(logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, j
 
 
 def chunked_log_probs(model: Layer, inputs: Any, targets: jax.Array, chunk_size: int) -> jax.Array:
-    """Of `targets` [batch, length], under the logits that the model gives for `inputs`."""
-    return token_scores(model, inputs, targets, chunk_size)[0]
+    """The log-probabilities of `targets` [batch, length], under the model's logits for `inputs`."""
+    features, head = features_and_head(model, *inputs)
+
+    def log_probs(features: Any, targets: jax.Array) -> jax.Array:
+        return log_probs_of(logits_of(head, features), targets)
+
+    return _map_chunks(log_probs, (features, targets), chunk_size)
 
 
 def token_scores(
-    model: Layer, inputs: Any, targets: jax.Array, chunk_size: int, mask: jax.Array | None = None
+    model: Layer, inputs: Any, targets: jax.Array, chunk_size: int, mask: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Those log-probabilities, and whether greedy decoding picks each target. With a `mask`, they
-    mean nothing where it is 0, and the head skips most such positions."""
+    """The targets' log-probabilities, and whether greedy decoding picks each. They mean nothing
+    where `mask` is 0, and the head skips most such positions."""
     features, head = features_and_head(model, *inputs)
 
     def scores(features: Any, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -104,17 +110,20 @@ def token_scores(
         return log_probs_of(logits, targets), picked == targets
 
     # A lone chunk would gather its weights within the branch, which only some devices take.
-    if mask is None or targets.size <= chunk_size:
-        both = features, targets
-        return scan_chunks(lambda _, x: (None, scores(*x)), None, both, chunk_size)[1]
+    if targets.size <= chunk_size:
+        return scores(features, targets)
 
     def skipped(features: Any, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
         return jnp.zeros(targets.shape, jnp.float32), jnp.zeros(targets.shape, bool)
 
-    def if_wanted(_: None, chunk: Any) -> tuple[None, Any]:
-        return None, cond(chunk[0].any(), scores, skipped, *chunk[1:])
+    def if_wanted(is_wanted: jax.Array, *chunk: Any) -> tuple[jax.Array, jax.Array]:
+        return cond(is_wanted.any(), scores, skipped, *chunk)
 
     order, arrays = jnp.argsort(mask.ravel() == 0), (mask != 0, features, targets)
     wanted_first = jax.tree.map(lambda x: x.reshape(1, -1, *x.shape[2:])[:, order], arrays)
-    _, found = scan_chunks(if_wanted, None, wanted_first, chunk_size)
+    found = _map_chunks(if_wanted, wanted_first, chunk_size)
     return jax.tree.map(lambda x: x[0, jnp.argsort(order)].reshape(targets.shape), found)
+
+
+def _map_chunks(function: Layer, arrays: tuple[Any, ...], chunk_size: int) -> Any:
+    return scan_chunks(lambda _, chunk: (None, function(*chunk)), None, arrays, chunk_size)[1]

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from ginrail.core.activations import record_output
-from ginrail.core.frame import Scope, current_frame
+from ginrail.core.frame import Scope, current_frame, is_initializing
 from ginrail.core.sequences import require_splittable
 from ginrail.core.structure import Call, structure
 
@@ -40,7 +40,7 @@ class Child:
             with jax.named_scope(self._path.removeprefix(f"{parent.path}/")):
                 output = function(*args, **kwargs)
             record_output(output)
-            if frame.initial_state is not None:
+            if is_initializing():
                 structure().calls.setdefault(self._path, Call(self._layer, _describe(output)))
             return output
         except Exception as error:

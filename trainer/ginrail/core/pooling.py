@@ -4,8 +4,10 @@ The function is traced on a batch whose size has a prime factor that no other si
 array's shape shows whether it still holds its examples apart, or has pooled them.
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, Literal, TypeVar
 
 import jax
@@ -23,10 +25,21 @@ Origins = dict[Kind, str]
 DEVICES, CHUNK, EXAMPLEWISE = "#devices", "#chunk", "#examplewise"
 
 _SUMS = {"reduce_sum", "psum", "dot_general", "scatter-add"}
-_CURVED = {"abs", "exp", "integer_pow", "log", "log1p", "logistic", "max", "min", "pow", "rsqrt"}
-_CURVED |= {"sqrt", "square", "tanh"}
-_ALONG_AN_AXIS = {"cumsum": "axis", "cummax": "axis", "sort": "dimension", "rev": "dimensions"}
+_NONLINEAR = {
+    *("abs", "sign", "floor", "ceil", "round", "clamp", "max", "min", "rem"),
+    *("eq", "ne", "gt", "ge", "lt", "le"),
+    *("integer_pow", "pow", "square", "sqrt", "rsqrt", "cbrt"),
+    *("exp", "exp2", "expm1", "log", "log1p", "logistic", "erf", "erfc", "lgamma", "digamma"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
+    *("reduce_max", "reduce_min", "reduce_prod", "argmax", "argmin", "sort", "top_k"),
+}
+# Primitives that mix the elements along an axis, and the parameter that names it.
+_ALONG_AN_AXIS = {"sort": "dimension", "rev": "dimensions"}
+_ALONG_AN_AXIS |= dict.fromkeys(["cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"], "axis")
 _CALLS = {"jit", "closed_call", "checkpoint", "remat2", "custom_jvp_call", "custom_vjp_call"}
+
+# Whether an `examplewise` function is running.
+is_examplewise = ContextVar("is_examplewise", default=False)
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -40,7 +53,17 @@ def examplewise(function: F) -> F:
     Args:
         function: a function or method. Use it as a decorator.
     """
-    return jax.named_scope(EXAMPLEWISE)(function)
+    return _examplewise_scope()(function)
+
+
+@contextlib.contextmanager
+def _examplewise_scope() -> Iterator[None]:
+    token = is_examplewise.set(True)
+    try:
+        with jax.named_scope(EXAMPLEWISE):
+            yield
+    finally:
+        is_examplewise.reset(token)
 
 
 class Flow:
@@ -80,20 +103,20 @@ class Flow:
             return [_joined(given[0], *each) for each in zip(*branches, strict=True)]
         if name == "scan" and params["length"] % self._prime:
             body = bodies[0]
-            end, count = (
-                _unsliced(equation.invars, body.invars),
-                _unsliced(equation.outvars, body.outvars),
-            )
-            return self._loop(body, given, slice(end - count, end), here)
+            end = _unsliced(equation.invars, body.invars)
+            carried = _unsliced(equation.outvars, body.outvars)
+            return self._loop(body, given, slice(end - carried, end), here)
         if name == "while":
-            (body,), own = (
-                jaxprs_in_params({"": params["body_jaxpr"]}),
-                given[params["cond_nconsts"] :],
-            )
-            return self._loop(body, own, slice(params["body_nconsts"], len(own)), here)
+            test, body = jaxprs_in_params({x: params[x] for x in ("cond_jaxpr", "body_jaxpr")})
+            of_test, of_body = given[: params["cond_nconsts"]], given[params["cond_nconsts"] :]
+            carry = self._loop(body, of_body, slice(params["body_nconsts"], len(of_body)), here)
+            # Every result depends on how many iterations there were.
+            (answer,) = self.through(test, of_test + carry, here)
+            return [_joined(answer, x) for x in carry]
         return None
 
     def _loop(self, body: Any, given: list[Origins], carry: slice, here: str) -> list[Origins]:
+        """Follows the body again until the origins of its carry stop growing."""
         while True:
             found, before = self.through(body, given, here), given[carry]
             after = list(map(_joined, before, found))
@@ -107,7 +130,7 @@ class Flow:
         if name == "psum" and DEVICES in equation.params["axes"]:
             return _changed(origins, "sum", "global", here)
         if (
-            name in _CURVED
+            name in _NONLINEAR
             or (name in ("mul", "dot_general") and all(sums))
             or (name == "div" and sums[1])
         ):
@@ -121,6 +144,7 @@ class Flow:
         return self._by_shape(origins, output, here, "sum" if name in _SUMS else "statistic")
 
     def _by_shape(self, origins: Origins, output: Any, here: str, pooled: Kind) -> Origins:
+        """An output with no axis of examples has `pooled` them."""
         shape = getattr(output, "shape", ())
         if 0 in shape:
             return {}
@@ -140,7 +164,7 @@ def _unsliced(outer: Sequence[Any], inner: Sequence[Any]) -> int:
 
 
 def _joined(*origins: Origins) -> Origins:
-    """The first place of each kind stays."""
+    """Their union. Each kind keeps the scope that the first of them gives it."""
     return {kind: place for each in reversed(origins) for kind, place in each.items()}
 
 

@@ -50,7 +50,7 @@ class OfStack:
 
 
 def by_layer(params: ByPath) -> ByPath:
-    """Under the paths that a model asks for. Nothing is copied."""
+    """Gives each layer of a `Stacked` its own path, as a model asks for it. Nothing is copied."""
     return params | {
         path: OfStack(x.layers, x.paths, index)
         for x in params.values()
@@ -60,7 +60,7 @@ def by_layer(params: ByPath) -> ByPath:
 
 
 def moved(variables: ByPath, old: str, new: str) -> ByPath:
-    """Those whose paths start with `old`, with `new` in its place."""
+    """The variables whose paths start with `old`, with `new` in its place."""
 
     def move(path: str) -> str:
         return new + path.removeprefix(old)
@@ -79,8 +79,8 @@ def unstacked(value: Any) -> Any:
 
 
 def gathered(value: Any, dtype: DTypeLike | None = None) -> Any:
-    """Over the FSDP axes, which leaves an array or a `Slice`. The gather's gradient sums over
-    devices, and leaves each its own part."""
+    """Gathers a parameter over the FSDP axes, which leaves an array or a `Slice`. The gather's
+    gradient sums over devices, and leaves each its own part."""
     if (asked := _asked.get()) is not None:
         asked.setdefault(id(value), set()).add(dtype)
     value = unstacked(value)
@@ -137,5 +137,5 @@ def all_gathered(params: ByPath) -> ByPath:
 
 
 def all_but_weights(primitive: Any, *_: Any, **__: Any) -> bool:
-    """What to keep for the backward pass. Gathered weights would add up to the whole model."""
+    """A policy for `jax.checkpoint`. Gathered weights, if kept, would add up to the whole model."""
     return primitive.name not in ("all_gather", "convert_element_type", "transpose", "reshape")

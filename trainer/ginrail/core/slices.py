@@ -39,7 +39,7 @@ class Slice:
     stored_along: int | None = field(default=None, metadata=_STATIC)
 
     def turned(self) -> "Slice":
-        """Cut along its `axis`."""
+        """The slice along `axis`, by an exchange if it is stored along another."""
         if (stored_along := self.stored_along) is None:
             return self
 
@@ -74,12 +74,12 @@ def shared(x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
 
 
 def summed(x: jax.Array) -> jax.Array:
-    """The result, of which each device has a term."""
+    """Adds up the devices' partial results."""
     return x if tensor_parts() == 1 else _summed(x)
 
 
 def joined(x: jax.Array, axis: int, size: int | None = None, axis_name: str = TENSOR) -> jax.Array:
-    """The result, of which each device has a slice."""
+    """Concatenates the devices' slices, without the padding past `size`."""
     x = jax.lax.all_gather(x, axis_name, axis=axis % x.ndim, tiled=True)
     return jax.lax.slice_in_dim(x, 0, size, axis=axis)
 

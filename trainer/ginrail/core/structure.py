@@ -28,7 +28,7 @@ class Structure:
     output: Any = None
     # Whether the model itself decides what its backward pass keeps.
     recomputes: bool = False
-    # How many positions each table of learnt positions has, which decoding must stay within.
+    # The most positions that each layer with a limit takes, which decoding must stay within.
     max_lens: set[int] = field(default_factory=set)
     # What is wrong with this model under `Trainer.step_version = 1`.
     faults: set[str] = field(default_factory=set)
@@ -38,7 +38,7 @@ class Structure:
     pretrained: dict[str, Any] = field(default_factory=dict)
 
     def include(self, other: "Structure", prefix: str) -> None:
-        """What the step's layout must allow for, of a frozen model beside this one."""
+        """Adds what a layout must allow for in a frozen model, whose paths start with `prefix`."""
         self.stacks += [tuple(prefix + path for path in stack) for stack in other.stacks]
         self.divided |= other.divided
         self.patterns |= {prefix + path: x for path, x in other.patterns.items()}
@@ -50,7 +50,7 @@ _observed: contextvars.ContextVar[Structure] = contextvars.ContextVar("structure
 
 @contextlib.contextmanager
 def observed_structure() -> Iterator[Structure]:
-    """Fills while a model is initialised."""
+    """Gives a structure that layers fill in while a model is traced."""
     token = _observed.set(Structure())
     try:
         yield _observed.get()
@@ -59,5 +59,5 @@ def observed_structure() -> Iterator[Structure]:
 
 
 def structure() -> Structure:
-    """The one to add to. If nothing observes, it is thrown away."""
+    """The structure that layers add to. If nothing observes, it is thrown away."""
     return _observed.get(None) or Structure()

@@ -1,8 +1,8 @@
 """Losses and statistics that any layer can report, without returning them.
 
-Each call has a slot in the state while the Trainer runs the model, so every transform that threads
-state carries it. The seed holds the weights of the positions at hand, and so follows each split of
-the batch.
+A term is one call of `add_loss` or `log_metric`. It has a slot in the state while the Trainer runs
+the model, so every transform that threads state carries it. The seed holds the weights of the
+positions at hand, and so follows each split of the batch.
 """
 
 import re
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from ginrail.base.errors import UsageError
-from ginrail.core.frame import ByPath, current_frame
+from ginrail.core.frame import ByPath, current_frame, is_initializing
 
 Kind = Literal["loss", "metric"]
 
@@ -57,14 +57,14 @@ def terms_in(arrays: ByPath) -> ByPath:
 
 
 def names_of(constants: Mapping[str, Any], kind: Kind | None = None) -> list[str]:
-    """Of the terms that a model reported while it was initialised."""
+    """The names of the terms that a model reported while it was initialised."""
     return sorted({name for own, name in terms_in(dict(constants)).values() if kind in (own, None)})
 
 
 def start_collecting(weights: jax.Array) -> None:
-    """`weights` has the leading axes of the target."""
+    """Gives each term its slot. `weights` has the leading axes of the target."""
     frame = current_frame()
-    frame.collects_terms = frame.initial_state is None
+    frame.collects_terms = not is_initializing()
     if frame.collects_terms and (paths := terms_in(frame.constants)):
         frame.seed = frame.seed._replace(weights=weights)
         frame.state |= dict.fromkeys(paths, jnp.zeros(2, jnp.float32))
@@ -96,7 +96,7 @@ def weights_by_position(weights: jax.Array, batch: int, length: int) -> jax.Arra
 
 
 def weights_along(weights: jax.Array, size: int) -> jax.Array:
-    """With a first axis of this size."""
+    """The weights if their first axis has this size, or else so many equal shares of their sum."""
     return weights if weights.shape[:1] == (size,) else jnp.full(size, weights.sum() / size)
 
 
@@ -104,7 +104,7 @@ def _slot(kind: Kind, name: str) -> str | None:
     """Where in the state this call's sum goes, if terms are being collected."""
     frame = current_frame()
     path = frame.next_use(f"#{kind}:{name}")
-    if frame.initial_state is not None:
+    if is_initializing():
         frame.constants[path] = kind, name
     if not frame.collects_terms:
         return None

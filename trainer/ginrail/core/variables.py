@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from ginrail.base.axes import EXPERT, TENSOR
 from ginrail.base.errors import UsageError, did_you_mean
 from ginrail.base.params import Axes, ParamInfo, Role, info_key, parametrization
-from ginrail.core.frame import Frame, current_frame
+from ginrail.core.frame import Frame, current_frame, is_initializing
 from ginrail.core.keys import key_for
 from ginrail.core.shards import gathered
 from ginrail.core.slices import cut_only
@@ -41,17 +41,8 @@ def param(
     frame = current_frame()
     path, shape = frame.scope.claim(name), tuple(shape)
     if path not in frame.params:
-        _require_init(frame, "parameter", path, frame.params)
-        info, key = _checked(path, shape, ParamInfo(tuple(axes), role)), key_for(frame, path)
-        if rule := parametrization.get():
-            info, init = rule(path, shape, info, init)
-        if info.has_experts:
-            keys = jax.random.split(key, shape[0])
-            frame.params[path] = jax.vmap(lambda key: init(key, shape[1:]))(keys)
-        else:
-            frame.params[path] = jnp.asarray(init(key, shape))
-        if info != ParamInfo():
-            frame.constants[info_key(path)] = tuple(info)
+        _create(frame, path, shape, init, ParamInfo(tuple(axes), role))
+    # The named axes of which this device computes with its own part, and the mesh's axis for each.
     sliced = {frame.tensor.param_axis: TENSOR} if frame.tensor else {}
     sliced |= {EXPERT: EXPERT} if frame.own_experts else {}
     cuts = {axis: sliced[x] for axis, x in enumerate(axes, -len(axes)) if x and x in sliced}
@@ -124,7 +115,7 @@ def control(name: str, default: float) -> jax.Array:
     """
     value = state(name, lambda: jnp.float32(default))
     frame = current_frame()
-    if frame.initial_state is not None:
+    if is_initializing():
         # The constant of the same path tells a control from state that was learnt.
         frame.constants[frame.scope.path_of(name)] = float(default)
     return value
@@ -158,7 +149,24 @@ def frozen(value: Any) -> Any:
     raise UsageError(f"A constant can't be a {type(value).__name__}. Keep arrays in state.")
 
 
-def _checked(path: str, shape: tuple[int, ...], info: ParamInfo) -> ParamInfo:
+def _create(
+    frame: Frame, path: str, shape: tuple[int, ...], init: Initializer, info: ParamInfo
+) -> None:
+    _require_init(frame, "parameter", path, frame.params)
+    _check(path, shape, info)
+    key = key_for(frame, path)
+    if rule := parametrization.get():
+        info, init = rule(path, shape, info, init)
+    if info.has_experts:
+        keys = jax.random.split(key, shape[0])
+        frame.params[path] = jax.vmap(lambda key: init(key, shape[1:]))(keys)
+    else:
+        frame.params[path] = jnp.asarray(init(key, shape))
+    if info != ParamInfo():
+        frame.constants[info_key(path)] = tuple(info)
+
+
+def _check(path: str, shape: tuple[int, ...], info: ParamInfo) -> None:
     if info.role not in (None, *get_args(Role)):
         raise UsageError(f"'{path}' has the role {info.role!r}. Choose from {get_args(Role)}.")
     if info.axes and len(info.axes) != len(shape):
@@ -171,7 +179,6 @@ def _checked(path: str, shape: tuple[int, ...], info: ParamInfo) -> ParamInfo:
             f"'{path}' has the axes {list(info.axes)}. Put '{EXPERT}' first, or if it is one "
             "matrix, as a router is, name that axis otherwise."
         )
-    return info
 
 
 def _require_init(frame: Frame, kind: str, path: str, known: dict[str, Any]) -> dict[str, Any]:

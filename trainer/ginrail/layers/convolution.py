@@ -102,6 +102,7 @@ class AvgPool(_Pool):
     """
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        x = x.astype(jnp.result_type(x, float))  # A sum of bytes would overflow.
         counts = sum(self._views(jnp.ones_like(x[:1, ..., :1]), 0))
         return functools.reduce(jnp.add, self._views(x, 0)) / counts
 

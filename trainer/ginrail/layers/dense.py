@@ -129,7 +129,7 @@ class Embedding:
         return y.reshape(*x.shape[:-1], len(table))
 
     def _table(self) -> jax.Array:
-        """Or this device's slice of it."""
+        """The table, or under tensor parallelism this device's rows."""
         shape, dtype = (-(-self.vocab_size // tensor_parts()), self.features), compute_dtype()
         with in_slices(param_axis="vocab"):
             return param("table", shape, self.init, dtype, axes=("vocab", "model"), role="input")
@@ -162,17 +162,22 @@ class FeedForward:
         down = Dense(x.shape[-1], self.bias, self.output_init, ("hidden", "model"), "hidden")
         structure().divided.add(Divided(self.hidden, "hidden units", (TENSOR,)))
         x = shared(x, compute_dtype())
-        hidden, activation = child("up", up).to_slice(x), activation_of(self.activation)
+        hidden = child("up", up).to_slice(x)
         gate = child("gate", up).to_slice(x) if self.gated else None
 
         def finish(hidden: jax.Array, gate: jax.Array | None) -> jax.Array:
-            hidden = activation(hidden) if gate is None else activation(gate) * hidden
-            return child("down", down).from_slice(hidden)
+            return child("down", down).from_slice(activated(self.activation, hidden, gate))
 
         if mode() != "train":
             return finish(hidden, gate)
         # The backward pass would otherwise keep six arrays of the hidden width, to save little.
         return under(functools.partial(jax.checkpoint, prevent_cse=False), finish)(hidden, gate)
+
+
+def activated(name: Activation, hidden: jax.Array, gate: jax.Array | None) -> jax.Array:
+    """With a gate, it is the gate's activation that multiplies the hidden units."""
+    activation = activation_of(name)
+    return activation(hidden) if gate is None else activation(gate) * hidden
 
 
 def activation_of(name: Activation) -> Layer:

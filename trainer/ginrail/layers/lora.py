@@ -53,8 +53,8 @@ class LoRA:
         check_fields(self)
 
 
-def install(lora: LoRA, new_tokens: tuple[int, ...]) -> None:
-    """Before a model is initialised."""
+def install(lora: LoRA, new_tokens: tuple[int, ...] = ()) -> None:
+    """Gives adapters to the model that is about to be initialised."""
     patterns, constants = tuple(as_list(lora.layers)), current_frame().constants
     constants[SETTINGS] = patterns, lora.rank, lora.scale, lora.dropout
     if lora.new_tokens and new_tokens:
@@ -63,15 +63,17 @@ def install(lora: LoRA, new_tokens: tuple[int, ...]) -> None:
         constants[UNSTACKED] = True
 
 
-class Adapter(NamedTuple):
+class Factors(NamedTuple):
+    """A kernel's adapter, which adds `scale * down @ up` to it."""
+
     down: jax.Array
     up: jax.Array
     scale: float
     dropout: float | None
 
 
-def adapter(shape: Sequence[int], axes: Axes, role: Role | None) -> Adapter | None:
-    """That of the running layer's kernel, which is [..., inputs, outputs], if it has one."""
+def factors(shape: Sequence[int], axes: Axes, role: Role | None) -> Factors | None:
+    """The adapter of the running layer's kernel [..., inputs, outputs], if it has one."""
     frame, dtype = current_frame(), compute_dtype()
     patterns, rank, scale, dropout = frame.constants.get(SETTINGS, ((), 0, 0, None))
     if not any(covers(pattern, frame.scope.path_of("kernel")) for pattern in patterns):
@@ -79,12 +81,12 @@ def adapter(shape: Sequence[int], axes: Axes, role: Role | None) -> Adapter | No
     axes = axes or (None, None)
     down = param(DOWN, (*shape[:-1], rank), VarianceScaling(1 / 3), dtype, (*axes[:-1], None), role)
     up_shape, up_axes = (*shape[:-2], rank, shape[-1]), (*axes[:-2], None, axes[-1])
-    return Adapter(down, param(UP, up_shape, Constant(), dtype, up_axes, role), scale, dropout)
+    return Factors(down, param(UP, up_shape, Constant(), dtype, up_axes, role), scale, dropout)
 
 
 def low_rank_update(x: jax.Array, features: int, axes: Axes, role: Role | None) -> jax.Array | None:
     """What the Dense layer that is running adds to its output, if it has an adapter."""
-    if not (own := adapter((x.shape[-1], features), axes, role)):
+    if not (own := factors((x.shape[-1], features), axes, role)):
         return None
     x = Dropout(own.dropout, name=DROPOUT_RATE)(x)
     return (x.reshape(-1, x.shape[-1]).astype(compute_dtype()) @ own.down * own.scale) @ own.up
@@ -110,7 +112,7 @@ class NewRows(NamedTuple):
 
 
 def new_rows(vocab_size: int, features: int, is_head: bool = False) -> NewRows | None:
-    """Those of the running layer, if it has such tokens. A head's own adapter serves as well."""
+    """The running layer's, if it has new tokens. A head with an adapter of its own needs none."""
     frame = current_frame()
     tokens = frame.constants.get(TOKENS) if SETTINGS in frame.constants else None
     if not tokens or max(tokens) >= vocab_size or frame.scope.path_of(UP) in frame.params:
@@ -131,7 +133,7 @@ def is_adapter(path: str) -> bool:
 
 
 def with_adapters(variables: Variables, paths: Sequence[str]) -> Variables:
-    """Those of the parameters that there are, and all that `merged` adds to them."""
+    """Only the parameters at `paths`, and the adapters that `merged` adds to them."""
     layers = [x.rpartition("/")[0] for x in paths if x.endswith(("kernel", "table"))]
     paths = [*paths, *(f"{layer}/{name}" for layer in layers for name in (DOWN, UP, ROWS))]
     params = {path: variables.params[path] for path in paths if path in variables.params}

@@ -44,11 +44,8 @@ class NTM(Recurrent):
     reverse: bool = False
 
     def prepare(self, x: jax.Array) -> tuple[Step, Any, jax.Array]:
-        batch, heads, read = (
-            len(x),
-            self.read_heads + self.write_heads,
-            self.read_heads * self.width,
-        )
+        batch, heads = len(x), self.read_heads + self.write_heads
+        read = self.read_heads * self.width
         control, first, x = child("controller", LSTM(self.features)).prepare(x)
         feedback = param("feedback", (read, 4 * self.features), VarianceScaling(), role="hidden")
         addressing = heads * (self.width + 6)

@@ -51,6 +51,7 @@ def positions_in_documents(mask: jax.Array | None) -> jax.Array | None:
 
 
 def require_documents(layer: Any, mask: jax.Array | None) -> None:
+    """Refuses a layer that is given packed documents, but no mask to tell them apart."""
     name = getattr(layer, "__name__", type(layer).__name__)
     fault = f"{name} isn't told where packed documents start"
     if mask is None and current_frame().training.is_packed and not keeps_fault(fault):

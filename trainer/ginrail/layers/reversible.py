@@ -205,7 +205,7 @@ def _record(periods: Sequence[_Period], *arguments: Any) -> tuple[Any, Any]:
 def _backward(periods: Sequence[_Period], saved: Any, cotangents: Any) -> tuple[Any, ...]:
     params, state, seeds, streams, context = saved
     grads, d_state = cotangents
-    # Terms are only added to, and other state has no gradient.
+    # The slots of `add_loss` are only added to, and other state has no gradient.
     d_terms = terms_in(d_state)
 
     def repeat(halves: _Period, carry: Any, item: Any) -> tuple[Any, ByPath]:

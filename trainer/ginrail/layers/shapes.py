@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from ginrail.base.errors import UsageError
 from ginrail.base.ranges import Count
 
 
@@ -46,6 +47,10 @@ class Slice:
     axis: int = 1
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        if not -x.ndim <= self.axis < x.ndim:
+            raise UsageError(
+                f"Slice.axis is {self.axis}, but the input has {x.ndim} axes. Count them from 0."
+            )
         return x[(slice(None),) * (self.axis % x.ndim) + (slice(self.start, self.stop, self.step),)]
 
 

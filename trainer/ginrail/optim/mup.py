@@ -13,14 +13,14 @@ from ginrail.base.errors import UsageError
 from ginrail.base.params import ParamInfo, info_of
 from ginrail.optim.tensors import described_at, described_by
 
-# Of a parameter and its shape.
+# (what a parameter is, its shape) -> a number that multiplies it
 Factor = Callable[[ParamInfo, tuple[int, ...]], float]
 
 _followed: ContextVar[set[str]] = ContextVar("followed")
 
 
 def entrywise(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
-    """For one that moves each entry by about the rate, as Adam does. An output sums those moves."""
+    """For an optimizer that moves each entry by about the rate, as Adam does. Outputs sum those."""
     return _scaled(optimizer, lambda info, _: 1 / info.wider_in)
 
 
@@ -38,7 +38,8 @@ def spectral(optimizer: optax.GradientTransformation) -> optax.GradientTransform
 def require_followed(
     update: Callable[[Any], Any], params: Mapping[str, Any], constants: Mapping[str, Any]
 ) -> None:
-    """It traces `update(params)`, since ours may lie within a user's chain, or take only some."""
+    """Refuses an optimizer that leaves a parameter without muP's rate. It traces `update(params)`,
+    since one of ours may lie within a user's chain, or take only some parameters."""
     if not (scaled := {path for path in params if info_of(constants, path).is_scaled}):
         return
     token = _followed.set(followed := set[str]())

@@ -19,7 +19,7 @@ spreader: contextvars.ContextVar[Spreader] = contextvars.ContextVar("spreader")
 
 
 class PerTensor(optax.GradientTransformationExtraArgs):
-    """It can be mapped over stacked layers."""
+    """An optimizer that can be mapped over stacked layers."""
 
 
 def per_tensor(optimizer: optax.GradientTransformation) -> PerTensor:
@@ -64,7 +64,7 @@ def described(path: str) -> ParamInfo:
 
 
 def described_at(keys: Any) -> ParamInfo:
-    """By a leaf's keys in a tree."""
+    """As `described`, for a leaf's keys in a tree."""
     return described(jax.tree_util.keystr(keys, simple=True))
 
 
@@ -76,7 +76,7 @@ def on_whole(function: Callable[[jax.Array], jax.Array], path: str, x: jax.Array
 
 
 def map_dicts(function: Callable[..., Any], *trees: Any) -> Any:
-    """Over the dicts by path in an optimizer's state, and what lies beside them, as a count."""
+    """Maps over an optimizer's state, with its dicts by path as leaves, like its count of steps."""
     return jax.tree.map(function, *trees, is_leaf=lambda node: isinstance(node, dict))
 
 

@@ -121,7 +121,7 @@ def _iteration(step: Callable[[Any, Seed, Any], Any], seed: Seed, carry: Any, it
 
 
 def _params_for(pure: Pure, *inputs: Any) -> Callable[[], ByPath]:
-    """To be called within the loop, outside which the shards that `pure` reads are gathered."""
+    """Gathers the shards that `pure` reads before the loop. Call the result within the loop."""
     frame = current_frame()
     if not is_sharded(frame.params):
         return lambda: frame.params
@@ -140,6 +140,7 @@ def _summed(body: Any, shared: list[jax.Array], items: list[jax.Array]) -> list[
 
 @functools.partial(_summed.defjvp, symbolic_zeros=True)
 def _with_gradients(body: Any, inputs: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
+    """One loop gives the sums and the first one's gradient, and the tangent follows from that."""
     # Frozen weights and targets have no tangent, and get no gradient.
     moving = [
         {index: x for index, x in enumerate(xs) if not isinstance(x, SymbolicZero)}

@@ -13,6 +13,9 @@ import jax.numpy as jnp
 from ginrail.base.errors import UsageError
 from ginrail.core.frame import ByPath, current_frame, is_initializing
 from ginrail.core.naming import Layer
+from ginrail.core.pooling import is_examplewise
+from ginrail.core.shards import gathered, is_sharded
+from ginrail.core.slices import whole
 from ginrail.core.transforms.pure import Pure
 
 
@@ -73,12 +76,13 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], value: An
         body: `value -> value`.
         value: the first value.
     """
-    frame, pure_test = current_frame(), Pure(test)
+    frame, (params, expert_parts) = current_frame(), _weights_for_any_path()
+    pure_test = Pure(test, expert_parts=expert_parts)
     pure_test.create_variables(value)
 
     def goes_on(carry: tuple[Any, Any, ByPath]) -> Any:
         index, value, state = carry
-        answer, after = pure_test(frame.params, state, frame.seed.for_iteration(index), value)
+        answer, after = pure_test(params, state, frame.seed.for_iteration(index), value)
         if written := [path for path in state if after[path] is not state[path]]:
             raise UsageError(f"The test of a while_loop sets '{written[0]}'. Set it in the body.")
         return answer
@@ -86,12 +90,12 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], value: An
     # Traced once now, so that the body's keys come after the test's.
     jax.eval_shape(goes_on, (0, value, frame.state))
     pure_test.commit({}, keeps_names=False)
-    pure = Pure(body)
+    pure = Pure(body, expert_parts=expert_parts)
     pure.create_variables(value)
 
     def iteration(carry: tuple[Any, Any, ByPath]) -> tuple[Any, Any, ByPath]:
         index, value, state = carry
-        return index + 1, *pure(frame.params, state, frame.seed.for_iteration(index), value)
+        return index + 1, *pure(params, state, frame.seed.for_iteration(index), value)
 
     _, value, state = jax.lax.while_loop(goes_on, iteration, (0, value, frame.state))
     pure.commit(state)
@@ -107,12 +111,13 @@ def switch(index: Any, branches: Sequence[Layer], *operands: Any) -> Any:
         branches: layers whose outputs have the same shapes and types.
         operands: passed to the one that runs.
     """
-    frame, pures = current_frame(), [Pure(branch) for branch in branches]
+    frame, (params, expert_parts) = current_frame(), _weights_for_any_path()
+    pures = [Pure(branch, expert_parts=expert_parts) for branch in branches]
     for pure in pures:
         pure.create_variables(*operands)
 
     def branch(pure: Pure) -> Layer:
-        return lambda state, *operands: pure(frame.params, state, frame.seed, *operands)
+        return lambda state, *operands: pure(params, state, frame.seed, *operands)
 
     output, state = jax.lax.switch(index, list(map(branch, pures)), frame.state, *operands)
     for pure in pures:
@@ -129,6 +134,20 @@ def cond(predicate: Any, if_true: Layer, if_false: Layer, *operands: Any) -> Any
         operands: passed to the one that runs.
     """
     return switch(jnp.asarray(predicate, bool).astype(jnp.int32), [if_false, if_true], *operands)
+
+
+def _weights_for_any_path() -> tuple[ByPath, int]:
+    """The parameters for a branch or a loop, and among how many devices its experts are divided.
+
+    Where each example goes its own way, so may each device, and a collective on that way would
+    hang. So the weights are gathered first, and the compiler drops those that aren't read.
+    Elsewhere a test of the examples is a statistic of the batch, on which all devices agree.
+    """
+    frame = current_frame()
+    if is_initializing() or not (frame.is_mapped or is_examplewise.get()):
+        return frame.params, frame.expert_parts
+    sharded = {path: whole(gathered(x)) for path, x in frame.params.items() if is_sharded(x)}
+    return frame.params | sharded, 1
 
 
 def _first(x: jax.Array, reverse: bool) -> jax.Array:

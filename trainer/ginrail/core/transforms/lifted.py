@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ginrail.core.frame import ByPath, Seed, current_frame
+from ginrail.core.frame import ByPath, Seed, current_frame, is_initializing
 from ginrail.core.naming import Layer
 from ginrail.core.shards import gathered
 from ginrail.core.slices import whole
 from ginrail.core.terms import terms_in
-from ginrail.core.transforms.pure import Pure
+from ginrail.core.transforms.pure import Pure, without_effects
 
 # (the layer's parameters, inputs, output, the output's gradient) -> those of parameters and inputs
 Backward = Callable[[ByPath, tuple[Any, ...], Any, Any], tuple[ByPath, Sequence[Any]]]
@@ -80,7 +80,7 @@ def eval_shape(layer: Layer, *inputs: Any) -> Any:
         layer: the layer to trace.
         inputs: its arguments.
     """
-    return jax.eval_shape(Pure(layer).without_effects(), *inputs)
+    return jax.eval_shape(without_effects(layer), *inputs)
 
 
 def custom_backward(layer: Layer, backward: Backward) -> Layer:
@@ -126,11 +126,12 @@ def custom_backward(layer: Layer, backward: Backward) -> Layer:
 
 
 def under(transform: Callable[[Layer], Layer], layer: Layer) -> Layer:
+    """The layer under a JAX transform that leaves its results as they are, such as `jax.jit`."""
+
     def transformed(*inputs: Any) -> Any:
-        frame = current_frame()
-        if frame.initial_state is not None:
+        if is_initializing():
             return layer(*inputs)
-        pure = Pure(layer)
+        frame, pure = current_frame(), Pure(layer)
         run = transform(lambda *args: pure(*args, recording=frame.recording))
         output, state = run(frame.params, frame.state, frame.seed, *inputs)
         pure.commit(state)

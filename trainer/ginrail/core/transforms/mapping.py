@@ -44,7 +44,9 @@ def per_example(layer: Layer, batch_axes: int = 1) -> Layer:
     def for_example(seed: Seed, index: Any, size: int) -> Seed:
         weights = None if seed.weights is None else weights_along(seed.weights, size)[index]
         key = seed.for_iteration(seed.first_example + index).key
-        return Seed(key, weights=weights, aliases=seed.aliases)
+        # An example's first axis is its positions, of which a chunk has only some.
+        start = 0 if seed.first_position is None else seed.first_position
+        return Seed(key, first_example=start, weights=weights, aliases=seed.aliases)
 
     def batched(*inputs: Any) -> Any:
         ranks = [jnp.ndim(x) for x in jax.tree.leaves(inputs)]
@@ -66,28 +68,27 @@ def per_example(layer: Layer, batch_axes: int = 1) -> Layer:
 def _mapped(
     layer: Layer, in_axes: Any, out_axes: Any, seed_of: Callable[[Seed, Any, int], Seed]
 ) -> Layer:
-    def marked(*inputs: Any) -> Any:
-        current_frame().is_mapped = True
-        return layer(*inputs)
-
     def mapped(*inputs: Any) -> Any:
-        frame, pure = current_frame(), Pure(marked)
+        frame, pure, has_run = current_frame(), Pure(layer, is_mapped=True), False
         axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
         if is_initializing():
             rows = jax.vmap(lambda *element: element, axes)(*inputs)
             pure.create_variables(*jax.tree.map(lambda x: x[0], rows))
 
         def element(*inputs: Any) -> tuple[Any, ByPath]:
+            nonlocal has_run
             seed = seed_of(frame.seed, jax.lax.axis_index(pure), jax.lax.axis_size(pure))
             before = terms_in(frame.state)
             zeros = jax.tree.map(jnp.zeros_like, before)
             output, state = pure(frame.params, frame.state | zeros, seed, *inputs)
+            has_run = True
             return output, state | {k: x + jax.lax.psum(state[k], pure) for k, x in before.items()}
 
         try:
             output, state = jax.vmap(element, axes, (out_axes, None), axis_name=pure)(*inputs)
         except ValueError as error:
-            if "out_axes" not in str(error) or out_axes is None:
+            # Once the layer has run, all that vmap has left to check is what may be mapped.
+            if not has_run or out_axes is None:
                 raise
             raise UsageError(
                 "Under vmap, state must get the same value in all elements. Return the values, "

@@ -29,7 +29,7 @@ def recomputed(layer: Layer, recompute: Recompute) -> Layer:
 
 
 def checkpointed(pure: Callable[..., Any], recompute: Recompute, in_scan: bool = False) -> Any:
-    """Whatever the choice, sharded weights are gathered again."""
+    """`pure` under that policy. Whatever it is, sharded weights are gathered again."""
     if recompute == "none" and not is_sharded(current_frame().params):
         return pure
     return jax.checkpoint(pure, policy=_KEPT[recompute], prevent_cse=not in_scan)

@@ -77,8 +77,8 @@ class Scan(NamedTuple):
         return [self.indices[first :: self.period] for first in range(self.period)]
 
     def seeds(self) -> Seed:
-        """One for each iteration. A lone scan's layers draw keys by the first period's paths and
-        the iteration. Others draw by their own paths, as if no layer repeated."""
+        """A seed for each iteration. A lone scan's layers draw keys by the first period's paths
+        and the iteration. Others draw by their own paths, as if no layer repeated."""
         seed, scope = current_frame().seed, current_frame().scope
         paths = [tuple(scope.path_of(str(index)) for index in equal) for equal in self.equal]
 
@@ -92,7 +92,7 @@ class Scan(NamedTuple):
 
 
 def scans_of(layers: Sequence[Any]) -> list[Scan]:
-    """In order. Neighbours that don't repeat share a scan of one iteration."""
+    """Cuts the layers into scans. Neighbours that don't repeat share a scan of one iteration."""
     is_unstacked = current_frame().constants.get(UNSTACKED)
     kinds = [i if is_unstacked else layers.index(layer) for i, layer in enumerate(layers)]
     scans: list[Scan] = []
@@ -123,7 +123,7 @@ def note_stack(paths: Sequence[str]) -> None:
 
 
 def alike(path: str, paths: Sequence[str]) -> tuple[str, ...]:
-    """A path under the first of `paths`, under each of them."""
+    """Given a path under the first of `paths`, the same path under each of them."""
     return tuple(own + path.removeprefix(paths[0]) for own in paths)
 
 
@@ -135,7 +135,7 @@ class Stack:
         self.layer = Pure(Child(self.paths[0], layer))
 
     def own(self, variables: ByPath) -> ByPath:
-        """Those under the first child's path."""
+        """The variables under the first child's path."""
         return {path: x for path, x in variables.items() if path.startswith(f"{self.paths[0]}/")}
 
     def stacked(self, variables: ByPath) -> ByPath:
@@ -152,7 +152,7 @@ class Stack:
         return {path: stack(path) for path in self.own(variables)}
 
     def apart(self, params: ByPath) -> ByPath:
-        """In evaluation, the children's own arrays of all that `stacked` would copy."""
+        """In evaluation, each child's own array of every parameter that `stacked` would copy."""
         paths = self.own(params) if mode() == "eval" and len(self.paths) > 1 else ()
         found = {path: [params[own] for own in alike(path, self.paths)] for path in paths}
         return jax.lax.stop_gradient(

@@ -48,7 +48,7 @@ class Band(NamedTuple):
 
 
 class Line(NamedTuple):
-    """For each head. A row is a token of the batch."""
+    """The order of each head's slots. A row is a token of the batch."""
 
     rows: jax.Array  # [heads, slots]: the row in each slot
     reach: jax.Array  # [heads, slots]: how many slots before it belong to its group
@@ -139,7 +139,7 @@ class _Head(NamedTuple):
     v: jax.Array
 
     def part(self, x: jax.Array) -> jax.Array:
-        """[rows, ...]."""
+        """This head's part of `x`, as [rows, ...]."""
         return jax.lax.dynamic_index_in_dim(x, self.number, 2, False).reshape(-1, *x.shape[3:])
 
     def with_part(self, x: jax.Array, rows: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ from ginrail.core import transform
 
 
 def leak_in(patterns: Mapping[str, tuple[Any, tuple[int, ...]]], length: int) -> str | None:
-    """Describes the first of a user's patterns, by path and with its heads' shape, that doesn't."""
+    """Describes the first of the user's patterns that leaks. `patterns` is a `Structure`'s."""
     tried = []
     for pattern, heads in patterns.values():
         if is_our_module(type(pattern).__module__) or pattern in tried:

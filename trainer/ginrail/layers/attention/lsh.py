@@ -88,7 +88,7 @@ class LSHAttention(FillsCache):
         v: jax.Array,
         mask: jax.Array | None,
     ) -> tuple[jax.Array, jax.Array]:
-        """Also which queries found none, and so have their own value."""
+        """The outputs, and which queries found no key, and so have their own value."""
         band, line = banded.Band.of(self.chunk_len, nearest=1), self._line_up(q, mask)
         noise = None if rate is None else banded.Noise.shared_across_chunks(q, band, rate)
         if self.hard_k is None:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from ginrail.base.errors import UsageError
 from ginrail.base.ranges import Count, Fraction, Positive
 from ginrail.core.sequences import sequence_parts
+from ginrail.core.structure import structure
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,8 @@ class Rotary:
         if odd or not half:
             name = "d_head" if self.fraction == 1 else "d_head * Rotary.fraction"
             raise UsageError(f"Rotary positions need an even {name}, not {size}.")
-        # Past that, LongRoPE turns every position otherwise, so later tokens would change earlier.
-        if self.scaling == "longrope" and x.shape[1] * sequence_parts() > self.original_max_len:
-            raise UsageError(
-                f"LongRoPE is implemented for up to {self.original_max_len:,} tokens. Use shorter "
-                "sequences."
-            )
+        if self.scaling == "longrope":
+            self._require_original_context(x.shape[1] * sequence_parts())
         angles = positions[..., None, None] * self._frequencies(half)
         cos, sin = jnp.cos(angles), jnp.sin(angles)
         if (gain := self.gain) != 1:
@@ -73,6 +70,15 @@ class Rotary:
         """`attention_factor`, or its default."""
         is_stretched = self.scaling == "yarn" and self.factor > 1
         return self.attention_factor or 1 + is_stretched * math.log(self.factor) / 10
+
+    def _require_original_context(self, length: int) -> None:
+        """Past it, LongRoPE turns all positions otherwise, so later tokens would change earlier."""
+        structure().max_lens.add(self.original_max_len)
+        if length > self.original_max_len:
+            raise UsageError(
+                f"LongRoPE is implemented for up to {self.original_max_len:,} tokens. Use shorter "
+                "sequences."
+            )
 
     def _frequencies(self, count: int) -> jax.Array:
         frequencies = float(self.base) ** (-jnp.arange(count) / count)

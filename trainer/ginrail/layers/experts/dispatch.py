@@ -51,17 +51,18 @@ class Dispatch(NamedTuple):
         return cls(order, sizes, experts, jnp.where(is_local, ranks, NOWHERE))
 
     def assignments(self, experts: jax.Array, ranks: jax.Array) -> jax.Array:
+        """Those that have these numbers among these experts', or NOWHERE past their last."""
         own = take(self.order, self._starts[experts] + ranks)
         return jnp.where(ranks < self.sizes[experts], own, NOWHERE)
 
     def all_rows(self) -> Rows:
-        """One expert's after another's."""
+        """A row for every assignment, with one expert's after another's."""
         is_used = jnp.arange(len(self.order)) < self.sizes.sum()
         places = take(self._starts, self.experts) + self.ranks
         return Rows(jnp.where(is_used, self.order, NOWHERE), places)
 
     def first_rows(self, count: int) -> Rows:
-        """[experts, count]."""
+        """Rows of [experts, count], for each expert's first assignments."""
         own = self.assignments(jnp.arange(len(self.sizes))[:, None], jnp.arange(count))
         return Rows(own, jnp.where(self.ranks < count, self.experts * count + self.ranks, NOWHERE))
 

@@ -17,7 +17,7 @@ from ginrail.layers.experts.grouped import Expert, Tokens, run_experts
 
 @contextlib.contextmanager
 def own_experts(n_experts: int) -> Iterator[int]:
-    """Gives how many this device has. Within it, `param` gives only theirs."""
+    """Gives the number of this device's experts. Within it, `param` gives only their weights."""
     frame = current_frame()
     frame.own_experts = frame.expert_parts > 1
     try:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ginrail.core.frame import ByPath, current_frame, for_device
+from ginrail.core.frame import ByPath, current_frame, for_device, platform
 from ginrail.core.prefill import has_caches
 from ginrail.core.shards import OfStack, unstacked
 from ginrail.layers.experts.dispatch import Dispatch, Rows, take
@@ -42,12 +42,11 @@ def run_experts(
 ) -> jax.Array:
     """The sum of each token's outputs. `weights` are the local experts', out of `n_experts`."""
     frame = current_frame()
-    platform = frame.kernels.platform if frame.kernels else jax.default_backend()
     is_counted = frame.kernels is not None and frame.kernels.counts
     # ragged_dot can't be mapped, as the rows of a batch are when their prompts differ in length.
     # And it takes a row for every assignment, which are mostly for other devices if those share.
     is_ragged = not (frame.is_mapped or has_caches()) and frame.expert_parts == 1
-    if is_ragged and (platform == "tpu" or is_counted):
+    if is_ragged and (platform() == "tpu" or is_counted):
         product = functools.partial(jax.lax.ragged_dot, group_sizes=dispatch.sizes)
         return _on_rows(expert, product, dispatch.all_rows(), weights, tokens)
     even = tokens.gates.size / n_experts
@@ -69,6 +68,8 @@ def _on_rows(
 
 
 class _Plan(NamedTuple):
+    """Each expert's first `batched` rows go in one product, and the rest `tile` at a time."""
+
     expert: Expert
     batched: int
     tile: int
@@ -120,6 +121,7 @@ class _Plan(NamedTuple):
 
 
 def _of_one(weight: Any, index: jax.Array) -> jax.Array:
+    """One expert's matrix, taken straight from a stack of layers if it lies in one."""
     x, layer = (weight.stacked, [weight.index]) if isinstance(weight, OfStack) else (weight, [])
     if not jax.typeof(x).sharding.mesh.auto_axes:
         return x[*layer, index]

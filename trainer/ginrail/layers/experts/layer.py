@@ -30,7 +30,7 @@ from ginrail.core.slices import in_slices, shared, summed, tensor_parts
 from ginrail.core.structure import structure
 from ginrail.core.variables import Initializer
 from ginrail.layers import lora
-from ginrail.layers.dense import FAN_IN, Activation, FeedForward, activation_of
+from ginrail.layers.dense import FAN_IN, Activation, FeedForward, activated
 from ginrail.layers.dropout import active_rate, drop
 from ginrail.layers.experts.exchange import among_devices, own_experts
 from ginrail.layers.experts.grouped import Product, Tokens
@@ -119,8 +119,7 @@ class Experts:
         # Weighted before the last product, whose output the backward pass then needn't keep.
         @functools.partial(jax.checkpoint, prevent_cse=False)
         def weighted(hidden: jax.Array, gate: jax.Array | None, gates: jax.Array) -> jax.Array:
-            activation = activation_of(self.activation)
-            hidden = activation(hidden) if gate is None else activation(gate) * hidden
+            hidden = activated(self.activation, hidden, gate)
             return (hidden * gates).astype(hidden.dtype)
 
         gate = dense("gate", x) if self.gated else None
@@ -143,7 +142,7 @@ class Matrices:
         stored = current_frame().params[current_frame().scope.path_of("kernel")]
         if mode() == "decode" and isinstance(stored, OfStack) and not is_sharded(stored):
             weights["kernel"] = stored
-        if not (adapter := lora.adapter(self.shape, axes, "hidden")):
+        if not (adapter := lora.factors(self.shape, axes, "hidden")):
             return weights, None
         weights |= {lora.DOWN: adapter.down * adapter.scale, lora.UP: adapter.up}
         if (rate := active_rate(lora.DROPOUT_RATE, adapter.dropout)) is None:

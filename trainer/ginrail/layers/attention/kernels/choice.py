@@ -45,7 +45,7 @@ def exact_attention(
 def fused_attention(
     q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask, has_dropout: bool
 ) -> jax.Array | None:
-    """None, where no kernel applies."""
+    """The same by a fused kernel, or None where none applies."""
     kernels: Kernels | None = current_frame().kernels
     name = kernels.choose(q, k, mask, has_dropout) if kernels else "xla"
     # Initialisation isn't mapped over devices, which a kernel needs.
@@ -72,10 +72,11 @@ class Case(NamedTuple):
 
 
 class Kernels:
-    """The choice for one run. `accept` gets why a self-test failed, or None, and has the last word.
+    """The choice of a back end for one run.
 
-    Without it there is no self-test, as for devices that are only compiled for. Where it `counts`
-    FLOPs, causal attention computes its whole square, as the usual figure for MFU has it.
+    `accept` is told why a self-test failed, or None, and decides whether the kernel is used.
+    Without it there is no self-test, as for devices that are only compiled for. With `counts`, the
+    trace is for counting FLOPs, so causal attention computes its whole square, as MFU has it.
     """
 
     def __init__(

@@ -12,7 +12,7 @@ class AttentionMask(NamedTuple):
     window: int | None = None
     # [batch, queries] and [batch, keys]. A query sees only keys with its own id.
     segment_ids: tuple[jax.Array, jax.Array] | None = None
-    # No score's size reaches it.
+    # Makes the scores `cap * tanh(scores / cap)`.
     soft_cap: float | None = None
 
 
