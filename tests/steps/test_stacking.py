@@ -9,6 +9,7 @@ from ginrail.core import scan_layers
 from ginrail.data import Batch
 from ginrail.layers import Dense, Serial
 from ginrail.optim import SM3, Adafactor, AdamW
+from ginrail.runs.lazy import fetched
 from ginrail.training.step.passes import StepInputs
 from ginrail.training.step.stacked import save_bytes
 from support.checks import assert_close, normal, slow
@@ -31,9 +32,13 @@ def test_stacked_layers_are_updated_and_stored_as_if_each_were_alone(optimizer):
     assert stacked.traced.groups and not alone.traced.groups
     _, expected = stepped(alone, BATCH, 3)
     _, state = stepped(stacked, BATCH, 2)
-    resumed = stacked.stacked(state.unstacked())  # As through a checkpoint.
+    resumed = stacked.stacked(fetched(state.by_layer()))  # As through a checkpoint.
     state, _, _ = stacked.update(resumed, StepInputs.of(0, 3), BATCH)
-    assert_close(*jax.device_get((state.unstacked().by_name(), expected.unstacked().by_name())))
+    assert_close(
+        *jax.device_get(
+            (fetched(state.by_layer()).by_name(), fetched(expected.by_layer()).by_name())
+        )
+    )
 
 
 def test_a_save_s_memory_follows_from_shapes(devices):

@@ -78,6 +78,26 @@ def test_a_callback_s_last_step_is_evaluated_and_saved(tmp_path, hook, last):
     assert saved_steps(tmp_path) == [last] and losses(tmp_path, "eval")[-1][0] == last
 
 
+def test_the_row_of_pretrained_weights_is_logged_and_reaches_no_callback(tmp_path, toy_run):
+    class Flat(Callback):
+        def on_evaluation(self, run, metrics):
+            run.add_metrics({"own/error": 1.0})
+
+    callbacks = [Flat(), EarlyStopping("own/error", patience=1)]
+    toy_trainer(tmp_path / "run", init_from=str(toy_run), callbacks=callbacks, steps=20).train()
+    assert [step for step, _ in losses(tmp_path / "run", "eval")] == [0, 5, 10]
+
+
+def test_what_a_callback_adds_at_a_skipped_step_stays_out_of_the_evaluation(tmp_path):
+    class Counting(Callback):
+        def after_step(self, run):
+            run.add_metrics({"counted": run.step})
+
+    toy_trainer(tmp_path, callbacks=[Counting()], skip_steps=[5], steps=6).train()
+    assert [row["counted"] for row in rows(tmp_path)] == [1, 2, 3, 4, 6]
+    assert ["counted" in row for row in rows(tmp_path, "eval")] == [False, False]
+
+
 def test_samples_reach_files_tensorboard_and_trackers(tmp_path):
     seen, image = [], np.linspace(0, 1, 12).reshape(3, 4)
 

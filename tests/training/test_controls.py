@@ -14,6 +14,7 @@ from ginrail.data import Arrays
 from ginrail.layers import Constant, Dropout
 from ginrail.optim import SGD, DecayOnStall, MultifactorSchedule, PiecewiseSchedule
 from ginrail.training import Trainer
+from ginrail.training.callbacks.console import course_of
 from support.checks import assert_close
 from support.toys import toy_trainer
 
@@ -95,6 +96,34 @@ def test_a_stall_lowers_the_rate_alike_in_an_extended_run(tmp_path):
     rates = [row["learning_rate"] for row in rows(tmp_path / "extended")]
     assert rates == [0.02] * 10 + [0.01] * 5 + [0.005]
     assert losses(tmp_path / "extended") == losses(tmp_path / "whole")
+
+
+def test_the_header_asks_a_user_s_schedule_only_for_step_1(tmp_path):
+    asked = set()
+
+    def schedule(history, step):
+        asked.add(step)
+        return {"learning_rate": 0.5}
+
+    trainer = toy_trainer(tmp_path, schedule=schedule, steps=1000)
+    rate = course_of(trainer, trainer.preflight().reader)["Rate"]
+    assert asked == {1} and rate.startswith("a learning rate of 0.5 at step 1")
+
+
+def test_a_shipped_schedule_s_later_mistake_shows_before_the_first_step(tmp_path):
+    schedules = [MultifactorSchedule(), PiecewiseSchedule("dropout_rate", {1: 0.1, 10: 1.0})]
+    with pytest.raises(UsageError, match=r"sets dropout_rate to 1\.0 at step 10"):
+        toy_trainer(tmp_path, schedule=schedules).train()
+    assert not (tmp_path / "metrics.jsonl").exists()
+
+
+@pytest.mark.parametrize("read", [bool, lambda history: next(reversed(history), None)])
+def test_evaluations_can_t_change_under_a_schedule_that_reads_them_later(toy_run, read):
+    def schedule(history, step):
+        return {"learning_rate": 0.01 if step > 15 and read(history) else 0.02}
+
+    with pytest.raises(UsageError, match="the schedule reads evaluations"):
+        toy_trainer(toy_run, schedule=schedule, steps=20, eval_every=2).train()
 
 
 @pytest.mark.parametrize(

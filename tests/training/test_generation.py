@@ -9,11 +9,14 @@ from PIL import Image
 
 from drills.processes import rows
 from ginrail.config.runs import trainer_in
+from ginrail.data import Bytes, ParallelText
 from ginrail.data.loading.indexed import spread_indices
 from ginrail.data.tokenizers import Characters
 from ginrail.decoding import Sampler
 from ginrail.inference import load
+from ginrail.training import GeneratedText, Trainer
 from ginrail.training.callbacks import generation
+from ginrail_models import Translator
 from support import samples
 from support.commands import MICRO, command
 
@@ -94,6 +97,27 @@ Trainer.callbacks = [@GeneratedText()]
     expected = sacrebleu.corpus_bleu([reference[:15]] * 4, [[reference] * 4], tokenize=tokenizer)
     assert row["generated/bleu"] == pytest.approx(expected.score) and 10 < expected.score < 90
     assert row["generated/exact_match"] == 0
+
+
+def test_sentences_that_were_trained_on_before_the_data_changed_aren_t_scored(
+    tmp_path, monkeypatch
+):
+    counts = []
+
+    def counting(decoder, sources, beams):
+        counts.append(len(sources))
+        return sources
+
+    monkeypatch.setattr(generation, "translate", counting)
+    for steps, cut in enumerate([36, 30], 1):
+        for split, numbers in [("train", range(cut)), ("val", range(cut, 40))]:
+            for language in "en", "de":
+                (tmp_path / f"{split}.{language}").write_text("".join(f"{n}\n" for n in numbers))
+        data = ParallelText(str(tmp_path), tokenizer=Bytes(), max_len=8)
+        model = Translator(256, d_model=8, d_ff=8, n_layers=1, n_heads=2)
+        options = {"batch_size": 8, "steps": steps, "callbacks": [GeneratedText()]}
+        row = Trainer(model, data, tmp_path / "run", **options).train(accept_changes=True)
+    assert counts == [4, 4] and row["generated/exact_match"] == 1
 
 
 @pytest.mark.parametrize("pack", [False, True])

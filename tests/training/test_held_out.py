@@ -9,6 +9,7 @@ import pytest
 
 from ginrail import UsageError
 from ginrail.data import Arrays, Characters, Chat, LabelledText, Mixture, Text
+from ginrail.layers import Embedding
 from ginrail.runs.folder import TRAINED_ON, RunFolder
 from ginrail.runs.metrics_log import rows_in
 from ginrail.runs.record import Record
@@ -169,6 +170,46 @@ def test_running_text_that_was_trained_on_is_refused_wherever_it_stands(tmp_path
     for data in (Text(str(tmp_path / "named"), 16), mixed):
         with pytest.raises(UsageError, match="also stands in the training text"):
             require_apart(data.load())
+
+
+def test_a_branch_can_t_hold_out_text_that_its_parent_trained_on(tmp_path):
+    def trainer(name, lines, **options):
+        (tmp_path / f"{name}.txt").write_text("\n".join(lines))
+        data = Text(str(tmp_path / f"{name}.txt"), 8)
+        return toy_trainer(tmp_path / name, model=Embedding(256, 256), data=data, **options)
+
+    book, branch = samples.sentences(2000), {"branch_from": str(tmp_path / "book")}
+    trainer("book", book, steps=1, eval_examples=8).train()
+    assert trainer("longer", [*book, *samples.sentences(100, 1)], **branch).preflight().held_out
+    with pytest.raises(UsageError, match=r"trained on about \d+% of this text"):
+        trainer("chapter", book[500:1000], **branch).preflight()
+
+
+def test_other_text_is_evaluated_with_the_run_s_tokenizer(tmp_path):
+    (other := tmp_path / "other.txt").write_text((CASES / "prose.txt").read_text()[::-1][:300])
+    data = Text(str(CASES / "prose.txt"), 8, tokenizer=Characters())
+    trainer = toy_trainer(tmp_path / "run", model=Embedding(256, 256), data=data, steps=1)
+    trainer.train()
+    expected = trainer.evaluate(replace(data, path=str(other)))
+    assert trainer.evaluate(Text(str(other), 8)) == expected
+
+
+class WithTest(Arrays):
+    def load(self, kept=None):
+        splits = super().load(kept)
+        return replace(splits, test=splits.eval)
+
+
+def test_a_run_that_was_killed_in_its_test_logs_that_once_when_it_is_run_again(tmp_path):
+    data = WithTest(points(100), points(37, seed=1))
+    toy_trainer(tmp_path, data=data, steps=1).train()
+    whole = (log := tmp_path / "metrics.jsonl").read_text()
+    *earlier, last = whole.splitlines(True)
+    assert json.loads(last)["split"] == "test"
+    log.write_text("".join(earlier))
+    for _ in range(2):
+        toy_trainer(tmp_path, data=data, steps=1).train()
+        assert log.read_text() == whole
 
 
 def test_accepting_a_change_doesn_t_accept_data_that_is_all_trained_on(tmp_path):

@@ -8,8 +8,11 @@ import pytest
 
 from drills.processes import rows
 from ginrail import UsageError
+from ginrail.core import is_initializing
 from ginrail.data.loading.indexed import Rows
+from ginrail.layers import Dense
 from ginrail.runs.checkpoints import listing
+from ginrail.training import Objective, cross_entropy
 from ginrail.training.trackers import background
 from ginrail_models import MLP
 from support.toys import toy_trainer
@@ -30,6 +33,25 @@ def test_any_checkpoint_gives_its_logged_figure_at_any_batch_size(tmp_path, devi
         trainer.restore(7)
     with pytest.raises(UsageError, match="change the weights"):
         toy_trainer(tmp_path, model=MLP(3, [])).evaluate()
+
+
+def test_a_model_that_only_its_objective_can_call_is_evaluated_from_one_trace(tmp_path):
+    traces = []
+
+    def model(x, scale):
+        traces.append(is_initializing())
+        return Dense(3)(x) * scale
+
+    class Scaling(Objective):
+        def __call__(self, models, batch):
+            logits = models.trained(*batch.inputs, 2.0)
+            return {"loss": cross_entropy(logits, batch.target, batch.mask)}
+
+    options = {"model": model, "objective": Scaling(), "metrics": {}, "steps": 1}
+    expected = toy_trainer(tmp_path, **options).train()
+    (trainer := toy_trainer(tmp_path, **options)).restore()
+    traces.clear()
+    assert trainer.evaluate() == expected and traces.count(True) == 1
 
 
 def test_a_checkpoint_that_is_replaced_while_it_is_read_is_no_error(toy_run, monkeypatch):

@@ -59,6 +59,13 @@ def test_closing_saves_and_evaluating_leaves_no_trace(tmp_path):
     assert losses(tmp_path / "run", "eval") == losses(tmp_path / "unbroken", "eval")
 
 
+def test_a_run_on_warm_steps_announces_no_compiling(tmp_path, capsys):
+    toy_trainer(tmp_path / "first", steps=1).train()
+    capsys.readouterr()
+    toy_trainer(tmp_path / "second", steps=1).train()
+    assert "Compiling" not in capsys.readouterr().err
+
+
 def test_a_signal_saves_every_open_run(tmp_path):
     a, b = toy_trainer(tmp_path / "a"), toy_trainer(tmp_path / "b")
     with pytest.raises(Interrupted), a.open() as first, b.open() as second:

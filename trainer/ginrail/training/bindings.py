@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import inspect
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -73,6 +74,21 @@ class Bindings:
         for selector, own in self.values.items():
             for name, value in own.items():
                 gin.bind_parameter(f"{selector}.{name}", value)
+
+
+def built(value: Any) -> Any:
+    """Lets a config say @X for @X()."""
+    return configured(value)() if inspect.isclass(value) else value
+
+
+def configured(function: Any) -> Any:
+    """A registered function or class, with its gin bindings even if no config referred to it."""
+    if hasattr(function, "__wrapped__") or type(function) not in (type, type(built)):
+        return function  # It is gin's version already, perhaps with a scope.
+    try:
+        return gin.get_configurable(function)
+    except ValueError:
+        return function
 
 
 def selectors_in(text: str) -> list[str]:

@@ -17,7 +17,7 @@ from ginrail.data.interface import spec_of
 from ginrail.data.loading.batches import Batch, Prefetched, evaluation_batches
 from ginrail.data.loading.indexed import Indexed
 from ginrail.data.loading.sources import HostShard, Side, Source, Splits
-from ginrail.data.tokenizers import Artifacts
+from ginrail.data.tokenizers import Artifacts, Tokenizer
 from ginrail.parallel.messages import say, warn
 from ginrail.runs.record import Row
 from ginrail.training.benchmarks import benchmark_figures, for_run, losses_by_position
@@ -174,17 +174,19 @@ def is_unsplit(splits: Splits) -> bool:
     return bool(splits.whole) or not (splits.eval or splits.test)
 
 
+def with_tokenizer(data: Any, tokenizer: Tokenizer | None) -> Any:
+    """Other data, to be read with the run's tokenizer."""
+    if (other := spec_of(data).tokenizer) == tokenizer:
+        return data
+    if None in (other, tokenizer) or "tokenizer" not in getattr(data, "__dataclass_fields__", ()):
+        raise UsageError(f"Its tokenizer is {other}. Give it the run's, {tokenizer}.")
+    return dataclasses.replace(data, tokenizer=tokenizer)
+
+
 def _loaded(name: str, data: Any, options: Options, kept: Artifacts) -> Splits:
-    """With the run's tokenizer."""
-    tokenizer = spec_of(options.data).tokenizer
     try:
         data = for_run(data, options) if isinstance(data, Benchmark) else data
-        if (other := spec_of(data).tokenizer) != tokenizer:
-            has_field = "tokenizer" in getattr(data, "__dataclass_fields__", ())
-            if None in (other, tokenizer) or not has_field:
-                raise UsageError(f"Its tokenizer is {other}. Give it the run's, {tokenizer}.")
-            data = dataclasses.replace(data, tokenizer=tokenizer)
-        return load_data(data, kept)
+        return load_data(with_tokenizer(data, spec_of(options.data).tokenizer), kept)
     except UsageError as error:
         raise UsageError(f"Trainer.eval_sets has '{name}', which can't be read. {error}") from None
 

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import math
 from collections.abc import Collection, Mapping
-from typing import Any, cast
+from typing import Any
 
 import gin
 
@@ -96,7 +96,7 @@ class Nontrainable:
 
     def _merged(self, history: History, step: int) -> dict[str, float]:
         merged: dict[str, float] = {}
-        for schedule in cast(Any, self._options.schedule):
+        for schedule in self._options.schedules:
             entries = ending_at(self._options.steps, schedule)(history, step)
             if not isinstance(entries, Mapping):
                 raise UsageError("A schedule must return a dict, such as {'learning_rate': 0.1}.")

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from ginrail.base.errors import Interrupted, UsageError
 from ginrail.base.ranges import Natural, checked
+from ginrail.data.datasets.reader import Bookmarks
 from ginrail.data.loading.batches import Batch, Prefetched
 from ginrail.parallel import hosts
 from ginrail.parallel.messages import say
@@ -26,14 +27,17 @@ class OpenRun(Run):
     """
 
     def __init__(
-        self, loop: Loop, update: Callable[[Loop, Batch], None], resources: contextlib.ExitStack
+        self,
+        loop: Loop,
+        update: Callable[[Loop, Batch, Bookmarks], None],
+        resources: contextlib.ExitStack,
     ) -> None:
         super().__init__(loop)
         self._update = update
         self._evaluation, self._checkpointing = loop.own(Evaluation), loop.own(Checkpointing)
         batches = loop.reader.batches(loop.record.bookmarks, loop.steps.feeder.host_shard)
         self._batches = resources.enter_context(contextlib.closing(Prefetched(batches)))
-        if not loop.is_finished or (loop.held_out and not loop.record.is_evaluated):
+        if not loop.is_finished or self._evaluation.was_cut_short(loop):
             resources.enter_context(loop.started())
         self._resources: contextlib.ExitStack | None = resources.pop_all()
 
@@ -51,8 +55,8 @@ class OpenRun(Run):
             while self.step < last and not loop.is_finished and not loop.should_stop:
                 loop.call("before_step")
                 with loop.monitor.waiting_for_input():
-                    batch, loop.record.bookmarks = next(self._batches)
-                self._update(loop, batch)
+                    batch, bookmarks = next(self._batches)
+                self._update(loop, batch, bookmarks)
                 loop.call("after_step")
             if loop.is_finished:
                 self._evaluation.test(loop)
@@ -88,13 +92,14 @@ class OpenRun(Run):
         is_shared = error is None or isinstance(error, Interrupted)
         if is_shared or (isinstance(error, Exception) and hosts.is_alone()):
             self.close()
-        elif self._resources is not None:
+        else:
             self._release(kind, error, traceback)
 
     def _release(self, *failure: Any) -> None:
         resources, self._resources = self._resources, None
-        with self.loop.options.active():
-            (resources or contextlib.ExitStack()).__exit__(*failure)
+        if resources is not None:
+            with self.loop.options.active():
+                resources.__exit__(*failure)
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:

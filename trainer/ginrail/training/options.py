@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Protocol, Self, cast, runtime_checkable
 
-import gin
 import jax
 from annotated_types import Le, Lt
 
@@ -42,7 +41,7 @@ from ginrail.runs import base_models
 from ginrail.runs.base_models import BaseModel
 from ginrail.runs.folder import RunFolder
 from ginrail.runs.stored import Checkpoint, run_and_step
-from ginrail.training.bindings import Bindings
+from ginrail.training.bindings import Bindings, built, configured
 from ginrail.training.metrics import Metric, cross_entropy
 from ginrail.training.objectives.base import Objective
 
@@ -240,14 +239,14 @@ class Options:
         for x in fields(self):
             if x.name in ("batch_size", "skip_steps") and (value := getattr(self, x.name)):
                 setattr(self, x.name, checked(f"Trainer.{x.name}", value, x.type))
-        self.model, self.data = _built(self.model), _built(self.data)
-        self.lora, self.objective = _built(self.lora), _built(self.objective)
-        self.optimizer = _configured(self.optimizer)
+        self.model, self.data = built(self.model), built(self.data)
+        self.lora, self.objective = built(self.lora), built(self.objective)
+        self.optimizer = configured(self.optimizer)
         schedules = self.schedule if isinstance(self.schedule, Sequence) else [self.schedule]
-        self.schedule = [_built(schedule) for schedule in schedules if schedule is not None]
-        self.trackers = [_built(tracker) for tracker in self.trackers]
-        self.callbacks = [_built(callback) for callback in self.callbacks]
-        self.eval_sets = {name: _built(data) for name, data in self.eval_sets.items()}
+        self.schedule = [built(schedule) for schedule in schedules if schedule is not None]
+        self.trackers = [built(tracker) for tracker in self.trackers]
+        self.callbacks = [built(callback) for callback in self.callbacks]
+        self.eval_sets = {name: built(data) for name, data in self.eval_sets.items()}
         self.passed: set[str]
         if self.passed & {"steps", *BUDGETS}:  # An argument outranks a config's budget.
             for name in [x for x in BUDGETS if getattr(self, x) and x not in self.passed]:
@@ -267,6 +266,16 @@ class Options:
     def length_option(self) -> str:
         # The one that says how long the run is.
         return next((name for name in BUDGETS if getattr(self, name)), "steps")
+
+    @property
+    def schedules(self) -> list[Schedule]:
+        # `schedule` has been made a list.
+        return cast(list[Schedule], self.schedule)
+
+    @property
+    def spreads_weights(self) -> bool:
+        # Whether a device has only a part of them.
+        return self.sharded or self.expert_parallel * self.tensor_parallel > 1
 
     def skips(self, step: int) -> bool:
         # Whether `skip_steps` has it.
@@ -305,12 +314,10 @@ class Options:
     def active(self) -> Iterator[None]:
         # All of a run's work is done within this, since other runs may share the process.
         compilation_cache.turn_on()
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(_explaining_memory())
-            stack.enter_context(self.bindings.active())
-            stack.enter_context(self._pinned())
-            if self.matmul_precision != "default":
-                stack.enter_context(jax.default_matmul_precision(self.matmul_precision))
+        precision: Any = contextlib.nullcontext()
+        if self.matmul_precision != "default":
+            precision = jax.default_matmul_precision(self.matmul_precision)
+        with _explaining_memory(), self.bindings.active(), self._pinned(), precision:
             self.resolved()
             yield
 
@@ -349,11 +356,6 @@ class Options:
                     "without a slash, and a data set, as in {'wiki': @wiki/Text()}."
                 )
 
-    @property
-    def spreads_weights(self) -> bool:
-        """Whether a device has only a part of them."""
-        return self.sharded or self.expert_parallel * self.tensor_parallel > 1
-
     def _require_consistency(self) -> None:
         stages_of(self.batch_size, "Trainer.batch_size")
         if len(bound := [f"Trainer.{x}" for x in BUDGETS if getattr(self, x)]) > 1:
@@ -389,18 +391,3 @@ def _explaining_memory() -> Iterator[None]:
             "Trainer.precision = 'bfloat16' or Trainer.sharded = True. `ginrail plan` says "
             "what a step needs."
         ) from error
-
-
-def _built(value: Any) -> Any:
-    """Lets a config say @X for @X()."""
-    return _configured(value)() if inspect.isclass(value) else value
-
-
-def _configured(function: Any) -> Any:
-    """A registered function or class, with its gin bindings even if no config referred to it."""
-    if hasattr(function, "__wrapped__") or type(function) not in (type, type(_built)):
-        return function  # It is gin's version already, perhaps with a scope.
-    try:
-        return gin.get_configurable(function)
-    except ValueError:
-        return function

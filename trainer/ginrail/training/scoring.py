@@ -14,7 +14,7 @@ from ginrail.base.user_code import explained
 from ginrail.data import Chat, Text
 from ginrail.data.datasets.questions import Benchmark
 from ginrail.data.formats.cache import progress
-from ginrail.data.interface import Data
+from ginrail.data.interface import Data, spec_of
 from ginrail.data.loading.batches import Batch
 from ginrail.data.loading.sources import Splits
 from ginrail.parallel import hosts
@@ -23,6 +23,7 @@ from ginrail.runs.folder import RunFolder
 from ginrail.runs.record import Record, Row, differ
 from ginrail.runs.state import COMPANIONS, without_companions
 from ginrail.training.benchmarks import for_run
+from ginrail.training.callbacks.base import Loop
 from ginrail.training.held_out import (
     TEST,
     HeldOut,
@@ -31,11 +32,12 @@ from ginrail.training.held_out import (
     load_data,
     sets_in,
     sets_of,
+    with_tokenizer,
 )
 from ginrail.training.objectives.preparing import Preparation
 from ginrail.training.options import Options
 from ginrail.training.sharing import shared_steps
-from ginrail.training.startup.model_summary import ModelSummary
+from ginrail.training.startup.model_summary import ModelSummary, blaming_the_model
 from ginrail.training.step.compiled import CompiledSteps
 from ginrail.training.step.feeding import Feeder
 from ginrail.training.step.options import StepOptions
@@ -65,17 +67,21 @@ class Restored:
 def scores_of(
     options: Options,
     feeder: Feeder,
-    run: Any,
+    run: Loop | Restored,
     data: Data | None,
     include_trained: bool,
     own: Callable[[], Data],
 ) -> Scores:
-    """Of a `run` with a state and a record. `own` gives the data that it was trained on."""
+    """`own` gives the data that the run was trained on."""
     folder, record = RunFolder(options.output_dir), run.record
     artifacts, stored = folder.artifacts_of(record), TrainedOn.read(folder)
     if isinstance(data, Benchmark):
         data, options = for_run(data, options), copy.copy(options)
         options.objective = None  # It may need features that only its own data has.
+    tokenizer = spec_of(options.data).tokenizer
+    # A run with no tokenizer file may have read token files, whose tokenizer only the caller knows.
+    if data and spec_of(data).tokenizer and tokenizer and tokenizer.file_name:
+        data = with_tokenizer(data, tokenizer)
     splits = load_data(data or options.data, artifacts)
     if data is None and not include_trained:
         scope = own_scope(options, splits, record, stored)
@@ -102,7 +108,7 @@ def scores_of(
 
 
 def row_losses(
-    options: Options, devices: Sequence[Any], run: Any, splits: Splits, batch: Batch
+    options: Options, devices: Sequence[Any], run: Loop | Restored, splits: Splits, batch: Batch
 ) -> list[float]:
     """Of each row of a global batch alone, so that any loss or objective will do."""
     options = copy.copy(options)
@@ -125,22 +131,21 @@ def row_losses(
 
 
 def _steps_for(
-    options: Options, feeder: Feeder, run: Any, splits: Splits, first: Batch
+    options: Options, feeder: Feeder, run: Loop | Restored, splits: Splits, first: Batch
 ) -> CompiledSteps:
     """It checks that the weights fit the model and the data, and stacks them."""
-    summary = ModelSummary.of(options, first.inputs)
+    with blaming_the_model(options, splits, first), explained("The model can't be evaluated"):
+        steps = shared_steps(options, splits.kept, feeder, first).steps
+    summary = ModelSummary.of_trace(traced := steps.traced)
     summary.require_weights(jax.eval_shape(unstacked, without_companions(run.state.variables)))
     summary.require_range(splits, first)
-    with explained("The model can't be evaluated"):
-        steps = shared_steps(options, splits.kept, feeder, first).steps
     paths = set(layer_paths(run.state.variables.params))
-    if any(x.startswith(COMPANIONS) and x not in paths for x in steps.traced.variables.params):
+    if any(x.startswith(COMPANIONS) and x not in paths for x in traced.variables.params):
         raise UsageError(
             f"{options.output_dir} lacks the objective's companions, as any export does. Evaluate "
             "a run that has them, or pass --gin.Trainer.objective=None."
         )
     if isinstance(run, Restored) and not run.state.groups:
-        traced = steps.traced
         groups = stackable(traced.structure.stacks, run.state.variables.params, traced.frozen)
         run.state = steps.stacked(run.state.rest, groups)
     return steps

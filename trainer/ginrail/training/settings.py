@@ -4,11 +4,12 @@ import dataclasses
 import functools
 import inspect
 import re
-from typing import Any, cast
+from typing import Any
 
 import gin
 
 from ginrail.base.ranges import Trait, traits_of
+from ginrail.base.user_code import is_our_module
 from ginrail.runs.record import Record, changes_between
 from ginrail.training.bindings import Bindings, selectors_in
 from ginrail.training.defaults import defaults_of, parameters_of, reference_to, text_of
@@ -42,13 +43,11 @@ class Settings:
 
 
 def settings_of(options: Options) -> Settings:
-    table, observers = _Table(), _Table()
+    table, model, observers = _Table(), _Table(), _Table()
     table.add_fields("Trainer", options)
-    model = _Table()
     model.describe(options.model)
-    trackers, callbacks = (
-        {type(x).__name__ for x in xs} for xs in (options.trackers, options.callbacks)
-    )
+    trackers = {type(x).__name__ for x in options.trackers}
+    callbacks = {type(x).__name__ for x in options.callbacks}
     # Bindings of functions and plain classes show only in gin.
     for selector in selectors_in(gin.config_str()):
         configurable = gin.get_configurable(selector)
@@ -94,21 +93,9 @@ def model_changes(model: Any, stored: Record) -> list[str]:
     return [line for name, line in changes.items() if name in names]
 
 
-def bindings_within_steps(options: Options) -> dict[str, Any]:
-    """Those that a function may read while the steps are traced."""
-    others = [
-        options,
-        options.data,
-        *options.eval_sets.values(),
-        *cast(list[Any], options.schedule),
-    ]
-    others += [*options.callbacks, *options.trackers]
-    names = {"Trainer", "imports", *(getattr(x, "__name__", type(x).__name__) for x in others)}
-    return {
-        selector: gin.get_bindings(selector)
-        for selector in selectors_in(gin.config_str())
-        if gin.get_configurable(selector).__name__ not in names
-    }
+def is_library_code(value: Any) -> bool:
+    """Whether all in it is ours, JAX's or Optax's, and so known to be pure."""
+    return all(is_our_module(x) or x.startswith(("jax.", "optax.")) for x in modules_of(value))
 
 
 def traits_of_option(owner: Any, name: str, annotation: Any) -> set[Trait]:

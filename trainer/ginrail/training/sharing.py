@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import gin
 import jax
 
-from ginrail.base.user_code import is_our_module
 from ginrail.data.loading.batches import Batch
 from ginrail.data.tokenizers import Artifacts
 from ginrail.runs.state import TrainState
+from ginrail.training.bindings import selectors_in
 from ginrail.training.nontrainable import Nontrainable
 from ginrail.training.options import Options
-from ginrail.training.settings import bindings_within_steps, modules_of, written
+from ginrail.training.settings import is_library_code, written
 from ginrail.training.step.compiled import CompiledSteps
 from ginrail.training.step.feeding import Feeder
 from ginrail.training.step.options import StepOptions
@@ -70,15 +70,17 @@ def shared_steps(
 ) -> SharedSteps:
     own, nontrainable = StepOptions.of(options, artifacts), Nontrainable(options)
     first = nontrainable.first_inputs()
-    is_ours = all(is_our_module(x) or x.startswith(("jax.", "optax.")) for x in modules_of(own))
+    is_ours = is_library_code(own)
     # The user's layers may do anything with a rate.
     marked = Marked(own.model if is_ours else None)
     general = replace(own, model=marked.model or own.model)
     text = repr(written(general))  # As they are now, since a list among them may be changed later.
+    # A class that stands there as @Name, and not as an instance, has yet to read its bindings.
+    built = marked.classes - {*re.findall(r"@(\w+)\b(?![(#])", text)}
     key = (
         text,
         general,
-        _bindings(options, nontrainable, marked.classes - {*re.findall(r"@(\w+)\b(?![(#])", text)}),
+        _bindings(options, nontrainable, built),
         {name: type(x) for name, x in first.hyperparameters.items()},
         feeder.global_shapes(batch),
         feeder.layout.devices,
@@ -102,12 +104,17 @@ def shared_steps(
 
 
 def _bindings(options: Options, nontrainable: Nontrainable, built: set[str]) -> dict[str, Any]:
-    """Without the step's inputs, and those of classes whose instances are all `built` already."""
+    """Those that a function may read while the steps are traced, and so compile in. That leaves
+    out the step's inputs, and the bindings of classes whose instances are all `built` already."""
+    outside: list[Any] = [options, options.data, *options.eval_sets.values(), *options.schedules]
+    outside += [*options.callbacks, *options.trackers]
+    unread = {getattr(x, "__name__", type(x).__name__) for x in outside}
     found = {}
-    for selector, bindings in bindings_within_steps(options).items():
-        own = {k: x for k, x in bindings.items() if not nontrainable.is_input(selector, k)}
-        if own and gin.get_configurable(selector).__name__ not in built:
-            found[selector] = own
+    for selector in selectors_in(gin.config_str()):
+        if gin.get_configurable(selector).__name__ not in {"Trainer", "imports", *unread, *built}:
+            bound = gin.get_bindings(selector)
+            if own := {k: x for k, x in bound.items() if not nontrainable.is_input(selector, k)}:
+                found[selector] = own
     return found
 
 

@@ -36,11 +36,12 @@ def _no_keys() -> np.ndarray:
 class TrainedOn:
     # Of the run's own data: see `identity_of`.
     identity: str = ""
-    # These three are hashes, in ascending order.
+    # These are hashes, in ascending order.
     examples: np.ndarray = field(default_factory=_no_keys)
     passages: np.ndarray = field(default_factory=_no_keys)
-    # Examples that it trained on before its data changed, and no longer does.
+    # Examples and passages that it trained on before its data changed, and no longer does.
     earlier: np.ndarray = field(default_factory=_no_keys)
+    earlier_passages: np.ndarray = field(default_factory=_no_keys)
 
     @classmethod
     def of(cls, splits: Splits, before: "TrainedOn | None" = None) -> "TrainedOn":
@@ -55,8 +56,9 @@ class TrainedOn:
         now = np.concatenate(examples)
         now.sort(kind="stable")  # Which only merges the parts.
         earlier = distinct(*(x[~is_among(x, now)] for x in (before.examples, before.earlier)))
-        passages = distinct(before.passages, *map(_trained_passages, _leaves(splits)))
-        return cls(identity_of(splits), now, passages, earlier)
+        text = distinct(*map(_trained_passages, _leaves(splits)))
+        earlier_text = before.passages[~is_among(before.passages, text)]
+        return cls(identity_of(splits), now, distinct(text, earlier_text), earlier, earlier_text)
 
     @classmethod
     def read(cls, folder: RunFolder) -> "TrainedOn | None":
@@ -82,7 +84,7 @@ class TrainedOn:
 
     def before_now(self) -> "TrainedOn":
         """What the data's own split doesn't know of."""
-        return TrainedOn(earlier=self.earlier)
+        return TrainedOn(passages=self.earlier_passages, earlier=self.earlier)
 
     def can_check(self, splits: Splits) -> bool:
         return all(

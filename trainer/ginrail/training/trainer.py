@@ -16,6 +16,7 @@ from ginrail.base.errors import Diverged, UsageError
 from ginrail.base.signals import abandonable, defer_request, stop_requests
 from ginrail.base.user_code import explained
 from ginrail.core import Variables
+from ginrail.data.datasets.reader import Bookmarks
 from ginrail.data.interface import Data, spec_of
 from ginrail.data.loading.batches import Batch
 from ginrail.data.loading.sources import Splits
@@ -58,7 +59,7 @@ class Trainer(Options):
         if not all(isinstance(callback, Callback) for callback in self.callbacks):
             raise UsageError("Trainer.callbacks must each subclass ginrail.training.Callback.")
         self._nontrainable = Nontrainable(self)
-        self._devices: Sequence[Any] = ()
+        self._chosen_devices: Sequence[Any] = ()
         self._preflight: Preflight | None = None
         # The state and its record, as last trained or restored.
         self._now: Loop | Restored | None = None
@@ -131,13 +132,14 @@ class Trainer(Options):
         if str(self.output_dir).startswith(hub.PREFIX):
             raise UsageError(f"{self.output_dir} can't hold a run. Name it in Trainer.init_from.")
         if devices is not None:
-            self._devices, self._preflight = _checked_devices(devices), None
+            self._chosen_devices, self._preflight = _checked_devices(devices), None
         folder = RunFolder(self.output_dir)
         with self.active(), contextlib.ExitStack() as resources:
             is_signalled = resources.enter_context(stop_requests()).is_set
             with abandonable():
-                preflight = self._preflight or Preflight.of(self, self._devices or jax.devices())
-            self._preflight, startup = None, Startup(self, preflight)
+                preflight = self._preflight or Preflight.of(self, self._devices)
+            self._preflight, self._nontrainable = None, preflight.nontrainable
+            startup = Startup(self, preflight)
             resources.enter_context(preflight.shared.in_use())
             resources.enter_context(claimed(folder))
             start = startup.restore_or_initialize(folder, accept_changes)
@@ -172,13 +174,13 @@ class Trainer(Options):
 
     def losses_of(self, batch: Batch, splits: Splits) -> list[float]:
         with self.active():
-            return row_losses(self, self._devices or jax.devices(), self._current(), splits, batch)
+            return row_losses(self, self._devices, self._current(), splits, batch)
 
     def preflight(self) -> Preflight:
         # It loads the data and traces the model in both modes. Nothing is compiled or written.
         if self._preflight is None:
             with self.active():
-                preflight = Preflight.of(self, self._devices or jax.devices())
+                preflight = Preflight.of(self, self._devices)
                 with explained("The model can't be evaluated"):
                     preflight.steps.trace_evaluation(preflight.batch)
             self._preflight = preflight
@@ -189,13 +191,13 @@ class Trainer(Options):
         artifacts = RunFolder(self.output_dir).artifacts_of(record)
         return StoredRun(TrainState(self.variables), record, artifacts)
 
-    def _update(self, loop: Loop, batch: Batch) -> None:
+    def _update(self, loop: Loop, batch: Batch, bookmarks: Bookmarks) -> None:
         record, model_state = loop.record, loop.state.rest.variables.state
         # If this fails, the step hasn't begun.
         if self.objective and not self.skips(record.step + 1):
-            shard = loop.steps.feeder.host_shard(record.bookmarks[-1].batch_size)
+            shard = loop.steps.feeder.host_shard(bookmarks[-1].batch_size)
             batch = loop.prepare(batch, loop.state.variables, record.step + 1, shard=shard)
-        record.step += 1
+        record.step, record.bookmarks = record.step + 1, bookmarks
         record.entries = self._nontrainable.entries(record.history, record.step)
         if self.skips(record.step):
             return
@@ -237,14 +239,18 @@ class Trainer(Options):
                 StopOnSignal(is_signalled),
                 Logging(),
                 Profiler(profile),
-                Progress(unit),
+                Progress(unit, preflight.nontrainable),
                 Evaluation(preflight.tests, is_signalled),
                 Checkpointing(start.is_saved, record.is_evaluated),
             ],
         )
 
+    @property
+    def _devices(self) -> Sequence[Any]:
+        return self._chosen_devices or jax.devices()
+
     def _feeder(self) -> Feeder:
-        return Feeder(StepOptions.of(self), self._devices or jax.devices())
+        return Feeder(StepOptions.of(self), self._devices)
 
     def _current(self) -> Loop | Restored:
         self._now = self._now or self._restored("latest", accept_changes=False)

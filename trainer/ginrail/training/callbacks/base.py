@@ -106,6 +106,9 @@ class Loop:
     def own(self, kind: type[C]) -> C:
         return next(x for x in self.callbacks if isinstance(x, kind))
 
+    def is_users(self, callback: Callback) -> bool:
+        return any(callback is own for own in self.options.callbacks)
+
     def call(self, hook: str, *arguments: Any) -> None:
         for callback in self.callbacks if self.is_started else ():
             self.call_one(callback, hook, *arguments)
@@ -150,10 +153,9 @@ class Loop:
             yield
 
     def call_one(self, callback: Callback, hook: str, *arguments: Any) -> None:
-        is_users = any(callback is own for own in self.options.callbacks)
         name = f"{type(callback).__name__}.{hook}"
         with contextlib.ExitStack() as stack:
-            if is_users:
+            if self.is_users(callback):
                 stack.enter_context(explained(f"{name} fails", always=False))
                 if hook not in ("on_start", "on_end"):
                     stack.enter_context(self.noting_shortage(name))

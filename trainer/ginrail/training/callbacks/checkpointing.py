@@ -32,8 +32,6 @@ class Checkpointing(Callback):
         self._has_frozen = False
         # The last step that has a checkpoint, or must not get one.
         self._settled = 0
-        # By the step that ended last, from before the next one's batch was read.
-        self._bookmarks: dict[int, Any] = {}
 
     def save_and_wait(self, loop: Loop) -> None:
         if loop.is_started:
@@ -58,7 +56,6 @@ class Checkpointing(Callback):
 
     def before_step(self, run: Run) -> None:
         loop = run.loop
-        self._bookmarks = {run.step: loop.record.bookmarks}
         if (limit := loop.options.checkpoint_seconds) is None:
             self._is_overdue = lambda: False
         else:
@@ -84,7 +81,6 @@ class Checkpointing(Callback):
     def on_end(self, run: Run, failed: bool) -> None:
         loop = run.loop
         if isinstance(loop.failure, RewardFailure):
-            loop.record.bookmarks = self._bookmarks.get(run.step, loop.record.bookmarks)
             loop.should_stop = True
             with loop.monitor.paused():
                 self.save_and_wait(loop)

@@ -1,6 +1,5 @@
 """What the person at the terminal sees. All of it goes to stderr, from one host."""
 
-import contextlib
 import math
 import sys
 from collections import Counter
@@ -23,6 +22,7 @@ from ginrail.runs.state import without_companions
 from ginrail.training.callbacks.base import Callback, Run, Sample
 from ginrail.training.nontrainable import Nontrainable
 from ginrail.training.options import Options
+from ginrail.training.settings import is_library_code
 from ginrail.training.step.compiled import CompiledSteps
 
 
@@ -83,14 +83,20 @@ def _epochs(reader: Reader, now: Bookmark) -> str:
 
 
 def _rates(options: Options, first: int) -> str:
-    """As far as they are known before any evaluation."""
-    nontrainable, rates = Nontrainable(options), []
-    steps = {round(x) for x in np.geomspace(first, float(options.steps), 256)}
-    with contextlib.suppress(Exception):  # A schedule's mistake is told at its step.
-        rates = [nontrainable.learning_rate(nontrainable.entries([], x)) for x in sorted(steps)]
-    if not rates or None in rates:
+    """As far as they are known before any evaluation. A user's own schedule may count on a history
+    or have effects, so it is asked only for step 1."""
+    nontrainable = Nontrainable(options)
+
+    def rate_at(step: int) -> float | None:
+        return nontrainable.learning_rate(nontrainable.entries([], step))
+
+    if (initial := rate_at(1)) is None:
         return ""
-    start, peak, end = (f"{x:.2g}" for x in (rates[0], max(x or 0 for x in rates), rates[-1]))
+    if not is_library_code(options.schedules):
+        return f"a learning rate of {initial:.2g} at step 1, by your own schedule"
+    steps = {round(x) for x in np.geomspace(first, float(options.steps), 256)}
+    rates = [rate_at(step) or 0 for step in sorted(steps)]
+    start, peak, end = (f"{x:.2g}" for x in (rates[0], max(rates), rates[-1]))
     shape = f"{start} at first, {peak} at its peak and {end} at last"
     return f"a learning rate of {start if start == peak == end else shape}"
 
@@ -118,11 +124,11 @@ def describe_metrics(row: Mapping[str, Any]) -> str:
 class Progress(Callback):
     """A bar on a terminal, and elsewhere a line for each row."""
 
-    def __init__(self, unit: str) -> None:
-        self._speed, self._unit = f"{unit}_per_second", unit
+    def __init__(self, unit: str, nontrainable: Nontrainable) -> None:
+        self._speed, self._unit, self._nontrainable = f"{unit}_per_second", unit, nontrainable
 
     def on_start(self, run: Run) -> None:
-        self._steps, self._nontrainable = run.loop.options.steps, Nontrainable(run.loop.options)
+        self._steps = run.loop.options.steps
         self._bar = tqdm(
             initial=run.step,
             total=self._steps,

@@ -30,10 +30,11 @@ from ginrail.generation.sentences import translate
 from ginrail.parallel import hosts
 from ginrail.parallel.messages import only_warning
 from ginrail.training.callbacks.base import Callback, Loop, Run
-from ginrail.training.held_out import spread
+from ginrail.training.held_out import HeldOut, spread
 from ginrail.training.objectives.current_model import CurrentModel
 
 _BATCH = 32
+_NEEDS = "GeneratedText needs a translator or a language model, and held-out data."
 # In a reference, what the tokenizer has no token for.
 _LOST = "\N{WHITE SQUARE}"
 
@@ -62,10 +63,8 @@ class GeneratedText(Callback):
     def on_start(self, run: Run) -> None:
         loop = run.loop
         spec = spec_of(loop.options.data)
-        if not loop.splits.eval or not spec.length or spec.task.endswith("classification"):
-            raise UsageError(
-                "GeneratedText needs a translator or a language model, and held-out data."
-            )
+        if not spec.length or spec.task.endswith("classification"):
+            raise UsageError(_NEEDS)
         if spec.task != "translation":
             _prompts_and_answers(next(self._batches(loop, 1)))
         vars(self)["_references"] = self._references_in_files(loop)
@@ -85,10 +84,8 @@ class GeneratedText(Callback):
             found = [pair for batch in batches for pair in _continue(model, batch, ends)]
         outputs = [_text(x, vocabulary, ends) for x, _ in found]
         references = vars(self)["_references"] or _decoded([y for _, y in found], vocabulary, ends)
-        pairs, scores = (
-            list(zip(outputs, references, strict=True)),
-            text_scores(outputs, references),
-        )
+        pairs = list(zip(outputs, references, strict=True))
+        scores = text_scores(outputs, references)
         if sum(len(batch.target) for batch in self._batches(loop, self.examples + 1)) > len(pairs):
             scores[SUBSET] = len(pairs)
         if not hosts.is_alone():  # Hosts may round differently, and must decide alike.
@@ -99,9 +96,9 @@ class GeneratedText(Callback):
 
     def _references_in_files(self, loop: Loop) -> list[str] | None:
         """Tokens may have lost part of them. None if the data has only tokens to give."""
-        data = loop.options.data
+        data, has_all = loop.options.data, not _own_set(loop).left_out
         with contextlib.suppress(UsageError):  # It is a prepared folder.
-            if isinstance(data, ParallelText):
+            if isinstance(data, ParallelText) and has_all:
                 references = [target.strip() for _, target in data.held_out_pairs()]
                 if loop.options.eval_version == 1:
                     return references[: self.examples]
@@ -120,7 +117,7 @@ class GeneratedText(Callback):
 
     def _batches(self, loop: Loop, limit: int) -> Iterator[Batch]:
         """Whole on every host, and without filler."""
-        source = loop.splits.eval or loop.splits.train
+        source = _own_set(loop).source
         source = spread(source, limit) if loop.options.eval_version > 1 else source
         for batch in evaluation_batches(source, loop.splits.input_name, HostShard(_BATCH), limit):
             is_real = batch.mask.reshape(len(batch.mask), -1).any(1)
@@ -172,6 +169,13 @@ class Samples(Callback):
         images = functools.partial(layer.sample, self.images, self.temperature)
         draw = jax.jit(transform(images, model.transformed.dtype).apply)
         return np.hstack(list(on_host(draw(model.variables, jax.random.key(0))[0])))
+
+
+def _own_set(loop: Loop) -> HeldOut:
+    """The run's validation split, less what it trained on before its data changed."""
+    if (found := next((x for x in loop.held_out if not x.prefix), None)) is None:
+        raise UsageError(_NEEDS)
+    return found
 
 
 def _continue(model: CurrentModel, batch: Batch, ends: Sequence[int]) -> Iterator[Any]:

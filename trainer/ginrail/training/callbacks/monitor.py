@@ -34,17 +34,15 @@ class Monitor:
     ) -> None:
         self._record, self._options, self._unit = record, options, unit
         self._has_sources = spec_of(options.data).task == "translation"
-        self._watched, mesh = watched(state, steps.traced.frozen), steps.layout.mesh
+        self._watched = watched(state, steps.traced.frozen)
         self._layers = [
             path.rpartition("/")[0] or path for path in trained(state, steps.traced.frozen)
         ]
         # The last step whose update is known to have been made.
         self.last_update = 0
         self._empty_in_a_row = 0
-        self._peak_flops, self._local_devices = (
-            peak_flops(list(mesh.devices.flat)),
-            mesh.local_devices,
-        )
+        self._peak_flops = peak_flops(steps.layout.devices)
+        self._local_devices = steps.layout.mesh.local_devices
         self._unread: deque[tuple[int, StepOutputs]] = deque()
         self._first_fault = ""
         # Since when the clock has run, if it is running.
@@ -85,13 +83,7 @@ class Monitor:
         if self._peak_flops:
             row["mfu"] = self._flops / seconds / self._peak_flops
         if self._last.squares is not None:
-            for kind, squares in zip(
-                ["gradient", "weight", "update"], self._last.squares, strict=True
-            ):
-                sums: Counter[str] = Counter()
-                for layer, square in zip(self._layers, squares.tolist(), strict=True):
-                    sums[layer] += square
-                row |= {f"{kind}_norm/{layer}": math.sqrt(x) for layer, x in sorted(sums.items())}
+            row |= self._norms_by_layer(self._last.squares)
         self._restart()
         return row
 
@@ -113,6 +105,15 @@ class Monitor:
         start = time.perf_counter()
         yield
         self._waited += time.perf_counter() - start
+
+    def _norms_by_layer(self, squares: np.ndarray) -> Row:
+        row: Row = {}
+        for kind, of_arrays in zip(["gradient", "weight", "update"], squares.tolist(), strict=True):
+            sums: Counter[str] = Counter()
+            for layer, square in zip(self._layers, of_arrays, strict=True):
+                sums[layer] += square
+            row |= {f"{kind}_norm/{layer}": math.sqrt(x) for layer, x in sorted(sums.items())}
+        return row
 
     def _run_clock(self, runs: bool) -> bool:
         """Returns whether it was running."""

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import math
 import shlex
+from collections import UserList
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -105,30 +106,34 @@ def require_same_windows(changed: Collection[str], splits: Splits) -> None:
         )
 
 
-def for_the_schedule(changed: Collection[str], nontrainable: Nontrainable) -> str:
+def for_the_schedule(
+    changed: Collection[str], nontrainable: Nontrainable, stored: Record, last_step: int
+) -> str:
     """A schedule such as DecayOnStall learns from evaluations, so those must stay as they are."""
     evaluation = sorted({"Trainer.eval_every", "Trainer.eval_examples"} & set(changed))
     if not evaluation:
         return ""
-    history = _Watched()
-    nontrainable.entries(history, 1)
-    return f"the schedule reads evaluations, which {evaluation[0]} changes" * history.was_read
+    try:
+        # One may begin to read them only after a warm-up.
+        for step in 1, stored.step + 1, last_step:
+            nontrainable.entries(_Unreadable(), step)
+    except _WasRead:
+        return f"the schedule reads evaluations, which {evaluation[0]} changes"
+    return ""
 
 
-class _Watched(list[Any]):
-    """An empty history that notices any look at it."""
+class _WasRead(BaseException):
+    """A schedule's own `except Exception` doesn't catch it."""
 
-    was_read = False
 
-    def __len__(self) -> int:
-        self.was_read = True
-        return 0
+class _Unreadable(UserList[Any]):
+    """A history that ends a schedule at its first look, since every method asks for `data`."""
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter([None] * len(self))
+    def __init__(self) -> None:
+        pass
 
-    def __getitem__(self, index: Any) -> Any:
-        return list(self)[index]
+    def __getattr__(self, name: str) -> Any:
+        raise _WasRead
 
 
 def jumps(before: Entries, after: Entries) -> list[str]:

@@ -1,6 +1,7 @@
 """A model's shapes, and whether some data or some weights fit them."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,9 @@ from ginrail.core.structure import Call, observed_structure
 from ginrail.data.loading.batches import Batch
 from ginrail.data.loading.sources import Splits, ValueRange
 from ginrail.layers.lora import is_adapter
+from ginrail.runs.state import without_companions
 from ginrail.training.options import Options
+from ginrail.training.step.passes import Traced
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,12 @@ class ModelSummary:
         with explained("The model can't take this data"), observed_structure() as structure:
             output, variables = jax.eval_shape(model.init_with_output, jax.random.key(0), *inputs)
         return cls(output, variables, structure.calls)
+
+    @classmethod
+    def of_trace(cls, traced: Traced) -> "ModelSummary":
+        """Of the model as the step calls it."""
+        structure = traced.structure
+        return cls(structure.output, without_companions(traced.variables), structure.calls)
 
     def require_range(self, splits: Splits, batch: Batch) -> None:
         """Refuses tokens and labels that the model has no row or logit for. JAX would give NaN."""
@@ -71,6 +80,17 @@ class ModelSummary:
                     f"in the checkpoint and {ours.get(path, 'absent')} in the model. Drop them, or "
                     "train with Trainer.init_from."
                 )
+
+
+@contextlib.contextmanager
+def blaming_the_model(options: Options, splits: Splits, batch: Batch) -> Iterator[None]:
+    """If a step can't be traced because the model and the data don't fit, to say so is plainer."""
+    try:
+        yield
+    except UsageError:
+        if options.objective is None:
+            ModelSummary.of(options, batch.inputs).require_range(splits, batch)
+        raise
 
 
 def _extents_of(batch: Batch, kind: Any) -> list[ValueRange]:

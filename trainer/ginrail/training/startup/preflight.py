@@ -11,6 +11,8 @@ from ginrail.core import Variables, terms
 from ginrail.data.datasets.reader import Reader
 from ginrail.data.loading.batches import Batch
 from ginrail.data.loading.sources import Splits
+from ginrail.data.tokenizers import Artifacts
+from ginrail.parallel.layouts import Layout
 from ginrail.parallel.messages import warn
 from ginrail.runs.checkpoints.listing import record_if_ours
 from ginrail.runs.folder import RunFolder
@@ -18,15 +20,15 @@ from ginrail.runs.metrics_log import ROW_NAMES
 from ginrail.runs.record import Record, differ
 from ginrail.runs.state import without_companions
 from ginrail.runs.stored import run_and_step
-from ginrail.training.budget import steps_within
 from ginrail.training.held_out import TEST, HeldOut, load_data, require_metric, sets_of
 from ginrail.training.nontrainable import Nontrainable
 from ginrail.training.objectives.preparing import Preparation
 from ginrail.training.options import Options
 from ginrail.training.sharing import SharedSteps, shared_steps
 from ginrail.training.stages import bookmarks_in, reader_of
+from ginrail.training.startup.budget import steps_within
 from ginrail.training.startup.companions import OtherWeights
-from ginrail.training.startup.model_summary import ModelSummary
+from ginrail.training.startup.model_summary import ModelSummary, blaming_the_model
 from ginrail.training.startup.pretrained import Pretrained
 from ginrail.training.startup.soundness import require_later_stages, require_soundness
 from ginrail.training.step.compiled import CompiledSteps
@@ -38,6 +40,7 @@ from ginrail.training.trained_on import TrainedOn, require_apart
 @dataclass(frozen=True)
 class Preflight:
     shared: SharedSteps
+    nontrainable: Nontrainable
     prepare: Preparation
     splits: Splits
     reader: Reader
@@ -57,48 +60,74 @@ class Preflight:
 
     @classmethod
     def of(cls, options: Options, devices: Sequence[Any]) -> "Preflight":
-        feeder, folder = Feeder(StepOptions.of(options), devices), RunFolder(options.output_dir)
-        is_new = not folder.has_weights() and not options.branch_from
-        if not is_new and not folder.has_weights():
-            folder = parent_of(options)[0]
-        source = Pretrained(options, feeder.layout) if is_new and options.init_from else None
-        others = OtherWeights(options, feeder.layout) if is_new else None
-        inherited = others.artifacts() if others else folder.artifacts()
-        splits = load_data(options.data, {**inherited, **(source.vocabulary() if source else {})})
+        feeder = Feeder(StepOptions.of(options), devices)
+        folder, step = RunFolder(options.output_dir), None
+        has_begun = folder.has_weights()
+        if options.branch_from and not has_begun:
+            (folder, step), has_begun = parent_of(options), True
+        first_weights = None if has_begun else _FirstWeights(options, feeder.layout)
+        splits = load_data(options.data, (first_weights or folder).artifacts())
         _require_sound_data(splits, folder)
 
         prepare = Preparation(options, splits.kept, feeder.host_shard())
         with explained("The data can't be read", always=False):
             batch = prepare.first_batch(splits, options.seed)
-        shared = _traced(options, splits, feeder, batch)
-        traced = shared.steps.traced
-        summary = ModelSummary(traced.structure.output, traced.variables, traced.structure.calls)
+        tracing = explained("The training step can't be traced")
+        with blaming_the_model(options, splits, batch), tracing:
+            shared = shared_steps(options, splits.kept, feeder, batch)
+            require_soundness(options, shared.steps, batch)
+        steps, summary = shared.steps, ModelSummary.of_trace(shared.steps.traced)
         summary.require_range(splits, batch)
         reader = reader_of(options, splits)
-        require_later_stages(options, shared.steps, reader, prepare)
+        require_later_stages(options, steps, reader, prepare)
         if options.length_option != "steps":
-            past = bookmarks_in(_last_record(options, folder), splits)
-            options.steps = steps_within(options, reader, past, shared.steps, batch)
+            past = bookmarks_in(_record_at(folder, step), splits)
+            options.steps = steps_within(options, reader, past, steps, batch)
 
-        if is_new:
+        trained_on = TrainedOn.of(splits, before := TrainedOn.read(folder))
+        if not has_begun or (before and before.identity != trained_on.identity):
             require_apart(splits)
-        trained_on = TrainedOn.of(splits, TrainedOn.read(folder))
         held_out, tests = _sets(options, splits, trained_on)
         for named in (x for x in (*held_out, *tests) if x.splits is not splits):
             first = named.first_batch(prepare)
             if len(first.inputs) != len(batch.inputs) or named.questions:
                 ModelSummary.of(options, first.inputs)
             summary.require_range(named.splits, first)
-        _require_names(options, traced.variables, held_out)
+        nontrainable = Nontrainable(options)
+        _require_names(options, nontrainable, steps.traced.variables, held_out)
 
-        given, origins = Variables({}), []
-        if source:
-            given, origin = source.load(without_companions(traced.variables))
-            origins.append(origin)
-        origins += others.load(shared.steps, given) if others else []
+        given, origins = first_weights.load(steps) if first_weights else (Variables({}), [])
         return cls(
-            shared, prepare, splits, reader, batch, given, origins, held_out, tests, trained_on
+            shared=shared,
+            nontrainable=nontrainable,
+            prepare=prepare,
+            splits=splits,
+            reader=reader,
+            batch=batch,
+            given=given,
+            origins=origins,
+            held_out=held_out,
+            tests=tests,
+            trained_on=trained_on,
         )
+
+
+class _FirstWeights:
+    """What a new run takes from other runs and from pretrained models."""
+
+    def __init__(self, options: Options, layout: Layout) -> None:
+        self._own = Pretrained(options, layout) if options.init_from else None
+        self._others = OtherWeights(options, layout)
+
+    def artifacts(self) -> Artifacts:
+        return {**self._others.artifacts(), **(self._own.vocabulary() if self._own else {})}
+
+    def load(self, steps: CompiledSteps) -> tuple[Variables, list[str]]:
+        given, origins = Variables({}), []
+        if self._own:
+            given, origin = self._own.load(without_companions(steps.traced.variables))
+            origins.append(origin)
+        return given, origins + self._others.load(steps, given)
 
 
 def parent_of(options: Options) -> tuple[RunFolder, int | None]:
@@ -112,13 +141,10 @@ def parent_of(options: Options) -> tuple[RunFolder, int | None]:
     return folder, step
 
 
-def _last_record(options: Options, folder: RunFolder) -> Record | None:
-    """That of the checkpoint to go on from, in the run's `folder` or its parent's."""
-    is_branching = options.branch_from and not RunFolder(options.output_dir).has_weights()
-    step = parent_of(options)[1] if is_branching else None
-    return (
-        folder.latest_record() if step is None else record_if_ours(folder.checkpoints / str(step))
-    )
+def _record_at(folder: RunFolder, step: int | None) -> Record | None:
+    if step is None:
+        return folder.latest_record()
+    return record_if_ours(folder.checkpoints / str(step))
 
 
 def _require_sound_data(splits: Splits, folder: RunFolder) -> None:
@@ -128,18 +154,6 @@ def _require_sound_data(splits: Splits, folder: RunFolder) -> None:
         if not record or differ(record.fingerprint, splits.fingerprint):
             raise UsageError(fault)
         warn(fault)
-
-
-def _traced(options: Options, splits: Splits, feeder: Feeder, batch: Batch) -> SharedSteps:
-    try:
-        with explained("The training step can't be traced"):
-            shared = shared_steps(options, splits.kept, feeder, batch)
-            require_soundness(options, shared.steps, batch)
-    except UsageError:
-        if options.objective is None:  # If the model or the data is at fault, this is plainer.
-            ModelSummary.of(options, batch.inputs).require_range(splits, batch)
-        raise
-    return shared
 
 
 def _sets(
@@ -158,9 +172,10 @@ def _sets(
     return [x for x in sets if not x.is_test], [x for x in sets if x.is_test]
 
 
-def _require_names(options: Options, variables: Variables, held_out: list[HeldOut]) -> None:
+def _require_names(
+    options: Options, nontrainable: Nontrainable, variables: Variables, held_out: list[HeldOut]
+) -> None:
     """Each value in a row has its own name, and what refers to one finds it."""
-    nontrainable = Nontrainable(options)
     losses, metrics = (terms.names_of(variables.constants, kind) for kind in ("loss", "metric"))
     taken = {*ROW_NAMES, SUBSET, *options.metrics, *nontrainable.entries([], 1)}
     if twice := (taken & {*losses, *metrics}) | ({*losses} & {*metrics}):

@@ -20,7 +20,6 @@ from ginrail.runs.record import Record, described, digests
 from ginrail.runs.state import TrainState
 from ginrail.runs.stored import best_evaluation, continued
 from ginrail.training.callbacks import console
-from ginrail.training.nontrainable import Nontrainable
 from ginrail.training.options import Options
 from ginrail.training.settings import settings_of
 from ginrail.training.stages import bookmarks_in
@@ -54,7 +53,7 @@ class Startup:
     def __init__(self, options: Options, preflight: Preflight) -> None:
         self._options, self._preflight = options, preflight
         self._steps, self._splits = preflight.steps, preflight.splits
-        self._settings, self._nontrainable = settings_of(options), Nontrainable(options)
+        self._settings, self._nontrainable = settings_of(options), preflight.nontrainable
         self._devices = hosts.description_of(self._steps.layout.devices)
         values = self._settings.values.items()
         portable = {k: x for k, x in values if not self._settings.has(k, Trait.LOCATION)}
@@ -123,7 +122,7 @@ class Startup:
             others = [
                 edits_since(stored, lambda: self._computation(stored.inputs)),
                 self._redivision(folder, changed),
-                changes.for_the_schedule(changed, self._nontrainable),
+                changes.for_the_schedule(changed, self._nontrainable, stored, self._options.steps),
             ]
             lines[:] = changes.review(
                 folder, stored, self._settings, self._splits, list(filter(None, others)), accept
@@ -205,10 +204,8 @@ class Startup:
         return ""
 
     def _computation(self, inputs: list[dict[str, Any]]) -> dict[str, str]:
-        options = self._options
-        return computation.of_model(options, inputs) | computation.of_training(
-            options, self._splits
-        )
+        of_model = computation.of_model(self._options, inputs)
+        return of_model | computation.of_training(self._options, self._splits)
 
     def _describe(self, folder: RunFolder, record: Record) -> None:
         with hosts.together():

@@ -37,12 +37,10 @@ def require_soundness(options: Options, steps: CompiledSteps, batch: Batch) -> W
     _require_padding_known(options, steps)
     workload = workload_of(options, steps, batch)
     workload.require_divided(sizes_in(options))
-    is_packed = spec_of(options.data).is_packed
-    leak = leak_in(traced.structure.patterns, workload.length) if is_packed else None
     if options.step_version == 1:
-        _tell_of_faults(steps, leak)
+        _tell_of_faults(steps, workload)
     else:
-        _refuse_faults(options, steps, leak)
+        _refuse_faults(options, steps, workload)
     if options.sequence_parallel > 1:
         steps.trace_evaluation(batch)  # It refuses what can't be split.
     return workload
@@ -61,9 +59,8 @@ def require_later_stages(
                 batch = prepare(next(reader.read(start, shard))[0], shard=shard)
             workload = workload_of(options, steps, batch)._replace(batch_size=stage.batch_size)
             workload.require_divided(sizes_in(options))
-            is_packed = spec_of(options.data).is_packed and options.step_version > 1
-            if is_packed and (leak := leak_in(steps.traced.structure.patterns, workload.length)):
-                raise UsageError(f"{leak}, or set the data's pack = False.")
+            if options.step_version > 1:
+                _require_no_leak(steps, workload)
             with explained("The training step can't be traced"):
                 steps.model_flops(steps.feeder.in_even_parts(batch))
         except UsageError as error:
@@ -100,13 +97,24 @@ def _require_padding_known(options: Options, steps: CompiledSteps) -> None:
         )
 
 
-def _tell_of_faults(steps: CompiledSteps, leak: str | None) -> None:
+def _leak(steps: CompiledSteps, workload: Workload) -> str | None:
+    """How packed documents would see each other, if they would."""
+    patterns = steps.traced.structure.patterns
+    return leak_in(patterns, workload.length) if steps.options.is_packed else None
+
+
+def _require_no_leak(steps: CompiledSteps, workload: Workload) -> None:
+    if leak := _leak(steps, workload):
+        raise UsageError(f"{leak}, or set the data's pack = False.")
+
+
+def _tell_of_faults(steps: CompiledSteps, workload: Workload) -> None:
     shapes, traced = steps.shapes, steps.traced
     state = shapes.variables.state.keys() - shapes.variables.constants.keys()
     is_free = is_schedule_free(shapes.optimizer)
     faults = {
         "its result depends on how the batch is divided": bool(traced.poolings),
-        "packed documents see each other": leak,
+        "packed documents see each other": _leak(steps, workload),
         "its schedule-free optimizer is evaluated at the wrong weights": is_free,
         "the averaged weights get the state of the latest": shapes.average and state,
     }
@@ -114,11 +122,10 @@ def _tell_of_faults(steps: CompiledSteps, leak: str | None) -> None:
         warn(f"This run keeps Trainer.step_version = 1, under which {fault}.")
 
 
-def _refuse_faults(options: Options, steps: CompiledSteps, leak: str | None) -> None:
+def _refuse_faults(options: Options, steps: CompiledSteps, workload: Workload) -> None:
     poolings = steps.traced.poolings
     require_divisible(poolings, options.microbatches, options.sequence_parallel)
-    if leak:
-        raise UsageError(f"{leak}, or set the data's pack = False.")
+    _require_no_leak(steps, workload)
     if is_schedule_free(steps.shapes.optimizer) and options.ema_decay is not None:
         raise UsageError(
             "A schedule-free optimizer keeps its own average. Unset Trainer.ema_decay."

@@ -61,6 +61,7 @@ class CompiledSteps:
         self._evaluate = self.layout.compile(passes.evaluate, donate=False)
         self._group_totals = self.layout.compile(passes.group_totals, donate=False)
         self._updates: dict[Any, tuple[Any, int]] = {}
+        self.has_evaluated = False
 
     @functools.cached_property
     def shapes(self) -> TrainState:
@@ -143,6 +144,7 @@ class CompiledSteps:
             seen += self.feeder.global_rows(batch)
             _add(sums, done)
         _add(sums, running)
+        self.has_evaluated = True
         return sums
 
     def means(self, *totals: dict[str, np.ndarray]) -> dict[str, float]:
@@ -160,6 +162,7 @@ class CompiledSteps:
         """For each batch: see `generation.likelihood.group_totals`."""
         for batch in batches:
             totals = self._group_totals(variables, StepInputs.of(seed), self.feeder.fed(batch))
+            self.has_evaluated = True
             yield jax.device_get(totals)
 
     def model_flops(self, batch: Batch) -> int:

@@ -73,11 +73,9 @@ class Traced:
             for path in self.frozen_state
             if path.startswith(f"{own}/")
         )
-        return (
-            replace(variables, constants=variables.constants | {UNSTACKED: True})
-            if is_mixed
-            else variables
-        )
+        if not is_mixed:
+            return variables
+        return replace(variables, constants=variables.constants | {UNSTACKED: True})
 
 
 class Passes:
@@ -284,7 +282,7 @@ class Passes:
             return microbatch(state, first, batch)
 
         def add(carry: Any, item: Any) -> tuple[Any, None]:
-            # Each starts from the step's state, which so moves on once however many there are.
+            # Each starts from the step's state, so that changes once however many there are.
             sums, new = microbatch(carry[1] if self._is_outdated else state, *item)
             return (jax.tree.map(jnp.add, carry[0], sums), new), None
 

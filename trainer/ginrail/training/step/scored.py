@@ -70,14 +70,15 @@ class Scored:
         frame.training = Training(
             options.is_packed, self.frozen_state, options.step_version, options.padding
         )
-        if options.lora and is_initializing():
-            lora.install(options.lora, options.new_tokens)
-        if self.sequence_axis and not is_initializing():
+        if is_initializing():
+            if options.lora:
+                lora.install(options.lora, options.new_tokens)
+            return
+        frame.expert_parts = self.expert_parts
+        if self.sequence_axis:
             frame.sequence = SequenceSplit(self.sequence_axis, batch.target.shape[1])
-        if self.is_sliced and not is_initializing():
+        if self.is_sliced:
             frame.tensor = TensorSplit()
-        if not is_initializing():
-            frame.expert_parts = self.expert_parts
 
     @property
     def _chunk_size(self) -> int:

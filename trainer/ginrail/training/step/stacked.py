@@ -64,9 +64,6 @@ class StackedState:
             [part._replace(params=own) for part, own in zip(self.parts, rest, strict=True)]
         )
 
-    def unstacked(self) -> TrainState:
-        return fetched(self.by_layer())
-
     def by_layer(self) -> TrainState:
         """As a checkpoint has it. Nothing is copied: a layer of a stack is `Lazy`."""
 
@@ -179,14 +176,12 @@ def take_stacks(params: ByPath, like: ByPath) -> ByPath:
 def stackable(groups: Sequence[Group], params: ByPath, frozen: Collection[str]) -> list[Group]:
     """The outermost groups of several layers whose parameters are frozen alike."""
     found: list[Group] = []
-    for group in sorted(
-        set(groups), key=lambda group: (len(group[0]), group) if group else (0, ())
-    ):
-        own = [path for path in params if group and path.startswith(f"{group[0]}/")]
+    for group in sorted({x for x in groups if len(x) > 1}, key=lambda x: (len(x[0]), x)):
+        own = [path for path in params if path.startswith(f"{group[0]}/")]
         is_inner = any(f"{a}/".startswith(f"{b}/") for a in group for other in found for b in other)
         kinds = ({(p in params, p in frozen) for p in alike(path, group)} for path in own)
         is_uniform = all(len(kind) == 1 for kind in kinds)
-        if len(group) > 1 and own and is_uniform and not is_inner:
+        if own and is_uniform and not is_inner:
             found.append(group)
     return found
 
