@@ -1,8 +1,11 @@
 """Damaged data is mended or refused, and never trained on."""
 
+import gzip
 import http.server
+import io
 import os
 import shutil
+import tarfile
 import threading
 from pathlib import Path
 
@@ -15,7 +18,7 @@ from pyarrow import parquet
 from ginrail import RunFailure, UsageError
 from ginrail.base import hub
 from ginrail.data import HostShard, Text
-from ginrail.data.formats import cache, compression
+from ginrail.data.formats import cache, compression, files
 from ginrail.data.loading import checksums
 from ginrail.data.preparation import prepared
 from support import samples
@@ -169,3 +172,33 @@ def test_a_busy_hub_is_tried_again_and_its_password_is_never_shown(
             hub.snapshot("hf:owner/model", ["config.json"])
         server.shutdown()
     assert len(asked) == tries and "secret" not in str(raised.value) + capfd.readouterr().err
+
+
+def tar_of(texts):
+    with tarfile.open(fileobj=(out := io.BytesIO()), mode="w") as archive:
+        for name, text in texts.items():
+            (member := tarfile.TarInfo(name)).size = len(text)
+            archive.addfile(member, io.BytesIO(text))
+    return out.getvalue()
+
+
+# A header takes 512 bytes, and so does a short file.
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("a.tar", lambda x: x[:1024]),
+        ("a.tar", lambda x: x[:1200]),
+        ("a.tar", lambda x: x[:1024] + b"?" + x[1025:]),
+        ("a.tar", lambda x: x + x),
+        ("a.tgz", lambda x: gzip.compress(x + bytes(2**17), 0).replace(b"second", b"secund")),
+    ],
+    ids=["cut between files", "cut in a header", "bad header", "joined", "bad checksum"],
+)
+def test_an_archive_gives_all_its_files_or_none(name, damage):
+    whole = tar_of({"a.txt": b"first\n", "b.txt": b"second\n"})
+    Path("whole.tar").write_bytes(whole)
+    found = map(compression.read_bytes, files.unpacked_at("whole.tar"))
+    assert list(found) == [b"first\n", b"second\n"]
+    Path(name).write_bytes(damage(whole))
+    with pytest.raises(UsageError, match=r"truncated or damaged|CRC check failed"):
+        files.unpacked_at(name)

@@ -173,6 +173,40 @@ def test_image_folders_can_have_splits_and_a_corrupt_image_is_named(tmp_path):
         Images(str(tmp_path)).load()
 
 
+def test_a_folder_inside_a_class_is_no_class(tmp_path):
+    for n, folder in enumerate(["cat", "cat/more", "dog", "dog/more"] * 3):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        Image.new("L", (2, 2), n).save(tmp_path / folder / f"{n}.png")
+    with pytest.raises(UsageError, match="cat has both files and the folder cat/more"):
+        Images(str(tmp_path)).load()
+
+
+def test_splits_whose_pixels_are_on_different_scales_are_refused(tmp_path):
+    x = np.random.default_rng(0).integers(256, size=(30, 4, 4), dtype=np.uint8)
+
+    def loaded(train, test):
+        y = np.arange(30) % 2
+        np.savez(tmp_path / "a.npz", x_train=train, y_train=y[:20], x_test=test, y_test=y[20:])
+        return Images(str(tmp_path / "a.npz")).load()
+
+    train, test = x[:20], x[20:]
+    splits = loaded(train, test / 255)
+    np.testing.assert_allclose(everything(splits, splits.test)[0][..., 0], test / 255, rtol=1e-6)
+    for pair in [(train / 255, test), (train / 255, test / 1), (train, test / 1)]:
+        with pytest.raises(UsageError, match="one type and scale"):
+            loaded(*pair)
+
+
+@pytest.mark.parametrize("token_type", ["uint16", "uint32"])
+def test_tokens_of_64_bits_are_not_read_as_twice_as_many(tmp_path, token_type):
+    np.arange(100, dtype=np.int64).tofile(tmp_path / "a.bin")
+    with pytest.raises(UsageError, match="64 bits"):
+        Text(str(tmp_path / "a.bin"), 8, token_type=token_type).load()
+    np.arange(100, dtype=token_type).tofile(tmp_path / "a.bin")
+    splits = Text(str(tmp_path / "a.bin"), 8, token_type=token_type).load()
+    assert np.asarray(splits.whole.tokens).tolist() == list(range(100))
+
+
 def test_an_array_of_objects_is_never_unpickled(tmp_path):
     class Bomb:
         def __reduce__(self):

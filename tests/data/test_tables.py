@@ -127,6 +127,24 @@ def test_a_text_that_pandas_lacked_is_not_the_word_nan(tmp_path):
         rows_of(tmp_path / "a.jsonl")
 
 
+def test_rows_of_digits_are_no_header(tmp_path):
+    (tmp_path / "a.csv").write_text("1100,0\n1000,1\n1010,0\n")
+    found = [row.values for row in rows_of(tmp_path / "a.csv", {"x": 1, "y": 2})]
+    assert found == [("1100", "0"), ("1000", "1"), ("1010", "0")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.csv", "0,1\nhi,yes\n"), ("a.jsonl", '{"0": "hi", "1": "yes"}')]
+)
+def test_the_numbers_that_pandas_names_columns_by_are_not_mixed_with_places(
+    tmp_path, name, content
+):
+    (file := tmp_path / name).write_text(content)
+    assert [row.values for row in rows_of(file, {"x": 0, "y": 1})] == [("hi", "yes")]
+    with pytest.raises(UsageError, match="1 is a column's name here, and 2 isn't"):
+        rows_of(file, {"x": 1, "y": 2})
+
+
 def test_a_header_may_be_very_long(tmp_path):
     names = [f"feature number {n}" for n in range(6000)]
     (tmp_path / "a.csv").write_text(f"text,{','.join(names)},label\nhi,{'0,' * len(names)}yes\n")

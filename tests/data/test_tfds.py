@@ -85,6 +85,7 @@ def test_images_are_scaled_and_keep_their_labels():
         (Images("tfds:fashion_mnst"), "Did you mean 'fashion_mnist'"),
         (Images("tfds:notes", eval_split="test"), "has the splits train"),
         (Text("tfds:notes", text_column="body"), "Set Text.text_column to one of"),
+        (LabelledText("tfds:notes", text_column="image"), "'image' is a list or an object"),
     ],
 )
 def test_mistakes_are_explained_briefly(data, message):

@@ -117,3 +117,18 @@ def _tar(archive: epath.Path, stored: Any) -> Iterator[tuple[str, int, Any]]:
                 yield item.name, item.size, opened.extractfile(item)
             elif not item.isdir() and not item.name.rpartition("/")[2].startswith("."):
                 raise UsageError(f"{archive} has a link, {item.name}. Unpack it yourself.")
+        _require_end(archive, opened.fileobj, stored)
+
+
+def _require_end(archive: epath.Path, rest: Any, stored: Any) -> None:
+    """tarfile takes a missing or damaged header for the end, and stops before gzip's checksum.
+    After the true end come zeros, and nothing else."""
+    zeros = 0
+    while (block := rest.read(compression.BLOCK_BYTES)) and not block.strip(b"\0"):
+        zeros += len(block)
+        compression.require_expansion(archive, zeros, stored.tell())
+    if block or not zeros:
+        raise UsageError(
+            f"{archive} is truncated or damaged, or is several archives joined. Fetch it again, "
+            "or unpack it yourself."
+        )

@@ -30,7 +30,7 @@ from ginrail.data.loading import checksums, stored_arrays
 from ginrail.data.loading.stored_arrays import Descriptor, Segment, StoredArray
 
 # Raise it when the same files would give other arrays. Older entries are then made anew.
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 
 _UNUSABLE = ValueError, KeyError, RunFailure
 

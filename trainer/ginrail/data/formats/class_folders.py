@@ -1,7 +1,7 @@
 """Files in a folder for each class, as in train/cat/1.png, cat/train/1.png or just cat/1.png."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ginrail.base.errors import UsageError
 from ginrail.data.formats import layout, split_names
@@ -36,6 +36,7 @@ def divided(
         splits = {path: split or "train" for path, split in splits.items()}
         if eval_split is None:
             _require_classes(usable[0], {name for _, name in places.values()})
+    _require_no_nesting(places)
     train, held_out, origin, test = layout.chosen(paths, splits, eval_split)
     known = {name for path, name in places.values() if path in train}
     if known.isdisjoint(name for path, name in places.values() if path in test):
@@ -52,6 +53,16 @@ def at_usual_depth(found: Sequence[File]) -> list[File]:
     """Without the lists and notes that lie higher up."""
     ((depth, _),) = Counter(len(file.parts) for file in found).most_common(1)
     return [file for file in found if len(file.parts) >= depth]
+
+
+def _require_no_nesting(folders: Collection[tuple[str, ...]]) -> None:
+    """Of cat/1.png and cat/more/2.png, the second would get the class 'more'."""
+    for folder in folders:
+        if outer := next((folder[:n] for n in range(1, len(folder)) if folder[:n] in folders), ()):
+            raise UsageError(
+                f"{'/'.join(outer)} has both files and the folder {'/'.join(folder)}, so it is "
+                "unclear which names a class. Move one or the other."
+            )
 
 
 def _require_classes(example: File, classes: set[str]) -> None:

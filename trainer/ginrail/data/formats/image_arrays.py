@@ -4,7 +4,7 @@ import functools
 import math
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,9 @@ from ginrail.base.errors import UsageError, first_line
 from ginrail.data.formats import by_position, compression, files, split_names
 from ginrail.data.formats.files import File
 from ginrail.data.formats.layout import SplitBy
+
+# Splits whose brightest pixels differ by more than this factor are on different scales.
+_MOST_CONTRAST = 50
 
 
 class RawImages(NamedTuple):
@@ -27,21 +30,38 @@ def splits_in(found: list[File], split_by: SplitBy) -> dict[str, RawImages]:
     return _archives(archives, split_by) if archives else _idx_folder(found, split_by)
 
 
-def divisor_of(splits: Sequence[np.ndarray]) -> int | None:
+def divisor_of(splits: Collection[RawImages]) -> int | None:
     """What brings all splits' pixels to 0..1. None leaves that to their type: 255 for integers,
     and 1 for others."""
     if not splits:
         return None
-    low = min(float(split.min()) for split in splits)
-    high = max(float(split.max()) for split in splits)
-    is_integer = splits[0].dtype.kind in "iu"
+    arrays = [split.images for split in splits]
+    highs = [float(x.max()) for x in arrays]
+    divisor = _divisor(min(float(x.min()) for x in arrays), max(highs), _is_integer(arrays[0]))
+    divisors = [divisor or (255 if _is_integer(x) else 1) for x in arrays]
+    scaled = np.divide(highs, divisors)
+    for split, high, own in zip(splits, highs, scaled, strict=True):
+        if 0 < own < scaled.max() / _MOST_CONTRAST:
+            raise UsageError(
+                f"{split.where}: Its {split.images.dtype} pixels go up to {high:.3g}, and another "
+                f"split's {arrays[scaled.argmax()].dtype} ones to {highs[scaled.argmax()]:.3g}. "
+                "Save all splits with one type and scale."
+            )
+    return divisor
+
+
+def _divisor(low: float, high: float, is_integer: bool) -> int | None:
     if low < 0 or high >= 2**16:
         return None
-    if high > 256 - is_integer:
+    if high > (255 if is_integer else 256):
         return 2**16 - 1
     if is_integer:
         return 1 if high == 1 else None
     return 255 if high > 2 else None
+
+
+def _is_integer(images: np.ndarray) -> bool:
+    return images.dtype.kind in "iu"
 
 
 def _idx_folder(found: list[File], split_by: SplitBy) -> dict[str, RawImages]:

@@ -220,7 +220,7 @@ def _arrays(
 ) -> tuple[dict[str, Labelled], list[str]]:
     def build(draft: cache.Draft) -> None:
         splits = image_arrays.splits_in(every, split_by)
-        divisor = image_arrays.divisor_of([found.images for found in splits.values()])
+        divisor = image_arrays.divisor_of(splits.values())
         draft.facts = {"splits": [], "divisor": divisor or 1}
         for number, (split, (images, labels, where, used)) in enumerate(splits.items()):
             images = images if divisor is None else (images / divisor).astype("f4")

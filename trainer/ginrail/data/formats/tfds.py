@@ -170,6 +170,11 @@ class Dataset:
         def as_text(where: str, name: str, value: Any) -> str:
             if isinstance(value, bytes):
                 return tables.as_text(where, name, value)
+            if not np.isscalar(value) and getattr(value, "shape", None) != ():
+                raise UsageError(
+                    f"{where}: '{name}' is a list or an object. Choose a feature that is a text "
+                    "or a number."
+                )
             is_class = hasattr(features[name], "int2str") and value >= 0
             return features[name].int2str(int(value)) if is_class else str(value)
 

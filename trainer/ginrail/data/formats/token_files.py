@@ -113,10 +113,8 @@ def _segment(file: File, dtype: np.dtype) -> tuple[Segment, np.dtype]:
                     f"{file} has {max(0, size - header) // dtype.itemsize:,} tokens, and its "
                     f"header says {count:,}. Fetch it again."
                 )
-        elif dtype.itemsize == 2 and len(start) >= 64:
-            low, high = np.frombuffer(start, "<u2", len(start) // 4 * 2).reshape(-1, 2).T
-            if high.max() <= 4 < low.max():
-                raise UsageError(f"{file} has tokens of 32 bits. Set Text.token_type = 'uint32'.")
+        elif len(start) >= 64:
+            _require_no_wider(file, start, dtype)
     rows, rest = divmod(size - header, dtype.itemsize)
     if rest or rows < (count or 0):
         raise UsageError(
@@ -125,6 +123,17 @@ def _segment(file: File, dtype: np.dtype) -> tuple[Segment, np.dtype]:
         )
     stamp = stored_arrays.size_and_time(str(file))
     return Segment(str(file), rows if count is None else count, header, stamp=stamp), dtype
+
+
+def _require_no_wider(file: File, start: bytes, dtype: np.dtype) -> None:
+    """A token that is wider than `dtype` would be read as two, of which the second is tiny."""
+    pairs = start[: len(start) // 8 * 8]
+    low, high = np.frombuffer(pairs, "<u4").reshape(-1, 2).T
+    if low.any() and not high.any():
+        raise UsageError(f"{file} has tokens of 64 bits. Save them as uint32, or with np.save.")
+    low, high = np.frombuffer(pairs, "<u2").reshape(-1, 2).T
+    if dtype.itemsize == 2 and high.max() <= 4 < low.max():
+        raise UsageError(f"{file} has tokens of 32 bits. Set Text.token_type = 'uint32'.")
 
 
 def _npy_header(file: File, stored: Any) -> tuple[np.dtype, int]:

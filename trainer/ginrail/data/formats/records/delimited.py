@@ -65,8 +65,12 @@ def header_among(cells: Sequence[Fields], wanted: Collection[str]) -> Header:
 def _numbered(first: Header, wanted: Collection[str]) -> Header | None:
     """If all columns are given by number, there is no header. But numbers can be names too, as
     pandas writes them."""
-    count, are_numbers = len(first.names), all(name.isdecimal() for name in wanted)
-    if not are_numbers or max(map(int, wanted)) > count or "".join(first.names).isdecimal():
+    count = len(first.names)
+    if not all(name.isdecimal() and int(name) <= count for name in wanted):
+        return None
+    names = [name for name in first.names if name]
+    is_from_zero = names == [str(number) for number in range(len(names))]
+    if "".join(names).isdecimal() and (is_from_zero or set(wanted) <= set(names)):
         return None
     return Header(0, first.delimiter, [str(number + 1) for number in range(count)])
 

@@ -42,7 +42,10 @@ def rows(
 ) -> Iterator[TextRecord]:
     """Column names match in any case, and with any spaces. A null is '' for the bindings that
     are `optional`."""
+    numbers = _numbers_among(columns)
     for where, record in records(file, columns, reader):
+        if numbers:
+            _require_one_numbering(where, record, numbers)
         values = []
         for binding, name in columns.items():
             value = value_in(where, record, binding, name)
@@ -207,11 +210,26 @@ def _named(
 ) -> Iterator[tuple[str, dict[str, str]]]:
     where, hint = f"{table}:{header.line or 1}", _by_number(header.names, columns)
     places = {str(x): _place(where, header.names, key, str(x), hint) for key, x in columns.items()}
+    _require_one_numbering(where, header.names, _numbers_among(columns))
     needed = max(places.values(), default=len(header.names) - 1) + 1
     if len(wanted) > len(columns):
         places = {name: n for n, name in enumerate(header.names)} | places
     for where, fields in delimited.rows(table, header, needed, body):
         yield where, {name: fields[n] for name, n in places.items() if n < len(fields)}
+
+
+def _numbers_among(columns: Columns) -> set[str]:
+    return {str(name) for name in columns.values() if str(name).isdecimal()}
+
+
+def _require_one_numbering(where: str, names: Collection[str], numbers: set[str]) -> None:
+    """pandas names columns from 0, so that the name 1 and the place 2 are the same column."""
+    named = numbers.intersection(names)
+    if named and (places := [x for x in numbers - named if int(x) <= len(names)]):
+        raise UsageError(
+            f"{where}: {min(named)} is a column's name here, and {min(places)} isn't. Give each "
+            f"column by its name: {', '.join(list(names)[:12])}."
+        )
 
 
 def _place(where: str, names: Sequence[str], binding: str, name: str, hint: str = "") -> int:
