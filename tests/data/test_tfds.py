@@ -9,7 +9,8 @@ import pytest
 
 from ginrail import UsageError
 from ginrail.data import Characters, Images, LabelledText, Text
-from ginrail.data.formats import downloads, tfds
+from ginrail.data.formats import tfds
+from ginrail.data.formats.tfds import downloads
 from ginrail.data.lazy_tensorflow import tensorflow_datasets
 from ginrail.data.loading.batches import Position, evaluation_batches, training_batches
 from ginrail.data.loading.sources import HostShard

@@ -64,7 +64,7 @@ def is_archive(file: epath.Path) -> bool:
 
 
 def members(archive: epath.Path) -> list[Member]:
-    """In order of name."""
+    """Its files, in order of name."""
 
     def build(draft: cache.Draft) -> None:
         spans = draft.facts["spans"] = {}
@@ -85,10 +85,10 @@ def members(archive: epath.Path) -> list[Member]:
 
 
 def _unpacked(archive: epath.Path) -> Iterator[tuple[str, bytes]]:
-    """Each file's blocks, after an empty one."""
-    contents, expanded = _zip if archive.suffix.lower() == ".zip" else _tar, 0
+    """Each file's name with its blocks. An empty block marks the start of a file."""
+    contents = _zip if archive.suffix.lower() == ".zip" else _tar
     with compression.as_stored(archive) as stored:
-        size = archive.stat().length
+        size, expanded = archive.stat().length, 0
         for name, length, opened in contents(archive, stored):
             # Neither library reads more than the length that is declared.
             compression.require_expansion(archive, expanded := expanded + length, size)

@@ -27,7 +27,7 @@ def divided(
 
 
 def tables(found: Sequence[File]) -> Mapping[str, Sequence[File]]:
-    """Of pictures."""
+    """The splits of some tables of pictures."""
     splits = by_split(found, at_any_depth=True)
     return splits if "train" in splits and len(found) > 1 else {"train": found}
 
@@ -37,7 +37,8 @@ def class_folders(found: Sequence[File]) -> Mapping[str, Sequence[File]]:
     # One level down, 'train' is a class, as among vehicles.
     is_split = "train" in by_split(found) and max(len(x.parts) for x in found) > depth + 2
     # A picture that lies beside the classes' folders has no class.
-    if not (inside := [file for file in found if len(file.parts) > depth + 1 + is_split]):
+    levels = 2 if is_split else 1
+    if not (inside := [file for file in found if len(file.parts) > depth + levels]):
         raise UsageError(f"{found[0].parent} is a single class. Put each class in its own folder.")
     return by_split(inside) if is_split else {"train": inside}
 
@@ -48,12 +49,12 @@ def by_split(found: Sequence[File], at_any_depth: bool = False) -> dict[str, lis
     splits: dict[str, list[File]] = {}
     for file in found:
         names = file.parts[depth : None if at_any_depth else depth + 1]
-        split = next(filter(None, map(split_named_in, names)), names[0].partition(".")[0])
+        split = next(filter(None, map(_split_named_in, names)), names[0].partition(".")[0])
         splits.setdefault(split, []).append(file)
     return splits
 
 
-def split_named_in(name: str) -> str | None:
+def _split_named_in(name: str) -> str | None:
     words = re.split(r"[-_. ]", name.lower().replace("training", "train"))
     return next((split for split in ("train", *HELD_OUT) if split in words), None)
 

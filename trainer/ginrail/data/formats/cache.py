@@ -37,6 +37,8 @@ _UNUSABLE = ValueError, KeyError, RunFailure
 
 @dataclass(frozen=True)
 class Entry:
+    """Arrays in the cache, with the facts and the warnings that making them gave."""
+
     # A Path, or in a workspace perhaps a bucket's.
     folder: Any
     arrays: dict[str, StoredArray]
@@ -80,13 +82,14 @@ class Draft:
         return self._forms[name]["shape"][0] if name in self._forms else 0
 
     def take_notes(self, notes: list[str]) -> None:
-        """Moves them into the entry."""
+        """Moves these warnings into the entry, so that later starts show them too."""
         self._notes.writelines(f"{note}\0".encode(errors="backslashreplace") for note in notes)
         self._notes.flush()
         notes.clear()
 
     def steps(self, items: Iterable[Any], work: Callable[[Any], Any] = iter) -> Iterator[Any]:
-        """What `work` makes of those items that a killed build hadn't finished."""
+        """Yields `work`'s result for each item, and saves the draft after each. A build that was
+        killed skips the items that it had finished."""
         for result in work(itertools.islice(items, self._done, None)):
             yield result
             self._done += 1
@@ -144,7 +147,7 @@ Build = Callable[[Draft], None]
 
 
 def found(name: Any, version: Any, within: Entry | None = None) -> Entry | None:
-    """With no lock, which a read-only cache couldn't give."""
+    """The entry, if it is there and sound. It takes no lock, which a read-only cache can't give."""
     try:
         return _opened(_folder_of(name, version, within))
     except (OSError, *_UNUSABLE):
@@ -214,7 +217,7 @@ def cached_facts(
 
 
 def digest_of(forms: dict[str, dict[str, Any]], hashes: dict[str, str]) -> str:
-    """Of arrays, given each one's type and shape, and the SHA-256 of its content."""
+    """One digest for some arrays, from each one's type, shape and SHA-256."""
     return hash_of([(name, forms[name], hashes[name]) for name in sorted(forms)])
 
 
@@ -288,7 +291,8 @@ def _write(folder: Any, build: Build) -> None:
 
 def _opened(folder: Any) -> Entry:
     def stored(name: str, dtype: str, shape: list[int]) -> StoredArray:
-        # Held open, so that a run outlives the entry. A workspace has too many, and they travel.
+        # Held open, so that a run outlives the entry. Not in a workspace, which has too many
+        # files and sends its entries to other processes.
         path, place = folder / name, workspace.current()
         file = None if place else Descriptor(path)
         segment = Segment(str(path), shape[0], seed=_seed(folder, name), descriptor=file)

@@ -22,6 +22,7 @@ def divided(
     distinct = [x for x in dict.fromkeys(folders.values()) if x and x[-1] not in _UNLABELLED]
     if not distinct:
         raise UsageError(f"{usable[0].parent} is a single class. Put each class in its own folder.")
+    # For each folder: the part of its path that may name a split, and its class.
     if all(len(x) > 1 and split_names.read(x[-1]).is_plain for x in distinct):
         places = {x: ((*x[:-2], x[-1]), x[-2]) for x in distinct}
     else:
@@ -30,7 +31,7 @@ def divided(
     named = {"/".join(path): path for path in paths}
     splits = {named[k]: x for k, x in layout.splits_of(named, eval_split).items()}
     if "train" in splits.values():
-        # So has one that lies in a split's own folder, or in an unlabelled one.
+        # Nor has one that lies in a split's own folder, or outside all splits.
         places = {k: x for k, x in places.items() if splits[x[0]] or x[0][:1] == (eval_split,)}
     else:
         splits = {path: split or "train" for path, split in splits.items()}

@@ -65,7 +65,7 @@ def decompressing(file: Any, stored: Any) -> Any:
 
 
 def blocks(file: Any) -> Iterator[bytes]:
-    """Decompressed, if the name says so."""
+    """The file's content, decompressed if its name says so."""
     if is_compressed(file):
         # Counting is far quicker than parsing, so a file that starts past the limit fails at once.
         for _, consumed in _blocks(file):

@@ -43,7 +43,7 @@ def files_at(path: str, with_logs: bool = False) -> list[epath.Path]:
 
 
 def unpacked_at(path: str, with_logs: bool = False) -> list[File]:
-    """The same, with each archive's files in its place."""
+    """As `files_at`, with each archive's files in its place."""
     found: list[File] = []
     for file in files_at(path, with_logs):
         if not archives.is_archive(file):

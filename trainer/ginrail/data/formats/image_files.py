@@ -63,17 +63,17 @@ def read_splits(
     split_by: SplitBy,
 ) -> Found:
     every = files.unpacked_at(path)
-    name = "images", path, size, columns, split_by, split_by == "content" and eval_split
+    by_content = split_by == "content"
+    name = "images", path, size, columns, split_by, by_content and eval_split
     division, notes = None, list[str]()
     if tabular := [file for file in every if files.ending(file) in layout.COLUMNAR]:
-        if split_by == "content":
-            division = layout.divided(every, eval_split, tabular, split_by)
+        division = layout.divided(every, eval_split, tabular) if by_content else None
         groups = _groups(division) if division else by_position.tables(tabular)
         splits = _decoded(name, groups, size, columns)
     elif list(columns.values()) != ["image", "label"]:
         raise UsageError(f"{path} has no columns. Unset {' and '.join(columns)}.")
     elif loose := [file for file in every if files.ending(file) in _PICTURES]:
-        if split_by == "content":
+        if by_content:
             division, classes = class_folders.divided(every, loose, eval_split)
         else:
             classes = {file: file.parent.name for file in loose}
@@ -81,9 +81,10 @@ def read_splits(
         splits = _decoded(name, groups, size, columns, classes)
     else:
         splits, notes = _arrays(name, every, size, split_by)
+    # The keys of `splits` to train on, to validate on and to test on.
     if division:
         names, origin = [side.heading for side in IN_USE], division.origin
-    elif split_by == "content" and splits:
+    elif by_content and splits:
         names, origin = _chosen_arrays(path, splits, eval_split)
     else:
         held_out = by_position.choose_eval_split(splits, eval_split) if splits else None
@@ -158,7 +159,7 @@ def _decoded(
     columns: Columns,
     classes: Mapping[File, str] | None = None,
 ) -> dict[str, Labelled]:
-    """Of picture files that have these `classes`, or else of tables.
+    """Decodes picture files that have these `classes`, or else the pictures in tables.
 
     A first pass finds the one size, and whether any picture has colour.
     """
@@ -188,7 +189,8 @@ def _decoded(
         draft.facts["extremes"] = min(low, int(pixels.min())), max(high, int(pixels.max()))
         if label is not None:
             known = draft.facts.setdefault("labels", [])
-            known += [label] * (label not in known)
+            if label not in known:
+                known.append(label)
             draft.append(f"{split} labels", np.array([known.index(label)], np.int32))
 
     def build(draft: cache.Draft) -> None:
@@ -232,13 +234,11 @@ def _arrays(
 
     entry, splits = cache.cached(name, cache.stamps(every), build), {}
     for number, (split, where, digest, used, extremes) in enumerate(entry.facts["splits"]):
-        images, labels = (
-            entry.arrays[f"images{number}"],
-            np.asarray(entry.arrays[f"labels{number}"]),
-        )
+        images = entry.arrays[f"images{number}"]
+        labels = np.asarray(entry.arrays[f"labels{number}"])
         place_of = functools.partial("{}, example {}".format, where)
         members, keys = [every[n] for n in used], _keys(entry, f"images{number}")
         splits[split] = Labelled(images, labels, place_of, digest, members, extremes, keys)
     divisor = entry.facts["divisor"]
     note = f"The pixels were divided by {divisor:,}. Give arrays to classify in 0..1 too."
-    return splits, [note] * (divisor > 1)
+    return splits, [note] if divisor > 1 else []

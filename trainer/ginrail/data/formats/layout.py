@@ -33,7 +33,7 @@ _MOST_STRAYS = 8
 
 
 class Division(NamedTuple):
-    """With no `held_out` files, a part of `train` stands in: see `origin`."""
+    """The files of each split. With none `held_out`, a part of `train` is used for validation."""
 
     found: Sequence[File]
     train: Sequence[File]
@@ -63,7 +63,7 @@ class Division(NamedTuple):
         return {side.heading: self.listed(group, 20) for side, group in groups.items() if group}
 
     def notes(self, owner: str) -> list[str]:
-        """On files that are left out for no evident reason."""
+        """A warning that lists the files which are left out for no evident reason."""
         depth, endings = depth_of(self.found), set(map(files.ending, self.train))
 
         def is_evident(file: File) -> bool:
@@ -91,37 +91,46 @@ def divided(
     usable: Sequence[File] | None = None,
     split_by: SplitBy = "content",
 ) -> Division:
-    """By names such as train.csv, wiki.valid.txt, TestSet or en/dev/."""
+    """Sorts files into splits by names such as train.csv, wiki.valid.txt, TestSet or en/dev/.
+
+    Only the `usable` ones get a split. By default, those are all but the metadata.
+    """
     columnar = [file for file in found if files.ending(file) in COLUMNAR]
     usable = usable or columnar or without_metadata(found)
     if split_by == "position":
         return Division(found, *by_position.divided(usable, eval_split, bool(columnar)))
     depth = depth_of(usable)
     paths = {file: _names_of(file, depth) for file in usable}
-    data = [file for file in usable if not is_metadata(file)]
-    is_code = 2 * sum(bool(_SOURCE_CODE.fullmatch(files.ending(x))) for x in data) > len(data)
-    splits = splits_of({file: paths[file] for file in data}, eval_split, is_code)
-    # A file of another kind than those that are named for splits is a note on the data.
-    if trained := {files.ending(file) for file, split in splits.items() if split == "train"}:
-        notes = [x for x in data if files.ending(x) in {"md", "rst", "html"} - trained]
-        splits |= {x: None for x in notes if not split_names.of_path(paths[x]).is_plain}
-    endings = {files.ending(file) for file, split in splits.items() if split}
-    others = [file for file in usable if not splits.get(file)]
-    alike = [file for file in others if files.ending(file) in endings and file in splits]
+    splits = _named_splits({k: x for k, x in paths.items() if not is_metadata(k)}, eval_split)
     named = set(splits.values()) - {None}
+    endings = {files.ending(file) for file, split in splits.items() if split}
+    unnamed = [file for file in usable if not splits.get(file)]
+    # Those in a format that the named ones have, as data.csv is beside test.csv.
+    alike = [file for file in unnamed if files.ending(file) in endings and file in splits]
     if named and "train" not in named and not alike:
         raise UsageError(
             f"{usable[0].parent} has {Division(found, []).listed(usable, 8)}, and none of them is "
             "plainly for training. Put 'train' in its name, or give --data that file alone."
         )
-    if not named or len(others) > max(_MOST_STRAYS, len(usable) / 2):
-        splits |= dict.fromkeys(others, "train")
+    if not named or len(unnamed) > max(_MOST_STRAYS, len(usable) / 2):
+        splits |= dict.fromkeys(unnamed, "train")
     elif named == {"train"} and alike and not eval_split:
         raise _doubt(alike[0], paths[alike[0]][-1])
     elif "train" not in named or named == {"train"}:
         splits |= dict.fromkeys(alike, "train")
-    train, held_out, origin, test = chosen(paths, splits, eval_split)
-    return Division(found, train, held_out, origin, test)
+    return Division(found, *chosen(paths, splits, eval_split))
+
+
+def _named_splits(
+    paths: Mapping[File, Sequence[str]], eval_split: str | None
+) -> dict[File, Split | None]:
+    is_code = 2 * sum(bool(_SOURCE_CODE.fullmatch(files.ending(x))) for x in paths) > len(paths)
+    splits = splits_of(paths, eval_split, is_code)
+    # Beside training files of another format, training_notes.md only describes the data.
+    if trained := {files.ending(file) for file, split in splits.items() if split == "train"}:
+        notes = [x for x in paths if files.ending(x) in {"md", "rst", "html"} - trained]
+        splits |= {x: None for x in notes if not split_names.of_path(paths[x]).is_plain}
+    return splits
 
 
 def splits_of(
@@ -169,11 +178,11 @@ def chosen(
         origin = "validation" if named("validation") else PART_OF_TRAIN
         return named("train"), named("validation"), origin, named("test")
     words, meant = set(split_names.words_in(eval_split)), split_names.read(eval_split)
+    eligible = [meant.split] if "train" in words else [meant.split, None, "train"]
     held_out = [
         item
         for item, path in paths.items()
-        if words <= set(split_names.words_in(" ".join(path)))
-        and splits.get(item) in (meant.split, *[None, "train"] * ("train" not in words))
+        if words <= set(split_names.words_in(" ".join(path))) and splits.get(item) in eligible
     ]
     if meant.is_plain and named(meant.split):
         held_out = [x for x in held_out if splits.get(x) == meant.split] or named(meant.split)

@@ -48,7 +48,9 @@ def without_logs(files: Sequence[epath.Path], is_glob: bool) -> list[epath.Path]
     """Leaves out what jobs have printed, and their configs, unless a glob asks for just those."""
     here = str(Path.cwd())
     rest = [x for x in files if not _is_printed(x, here)]
-    data = [x for x in rest if not _OF_A_JOB.fullmatch(x.name)] or rest * is_glob
+    data = [x for x in rest if not _OF_A_JOB.fullmatch(x.name)]
+    if is_glob and not data:
+        data = rest
     # Beside train.in, train.out is the other half of the pairs.
     halves = {x.with_suffix(".out") for x in data if x.suffix == ".in"}
     others = [x for x in data if x in halves or not _LOG.fullmatch(x.name)]

@@ -47,7 +47,10 @@ def cached(
     size: int,
     can_travel: bool = True,
 ) -> list[cache.Entry]:
-    """As `cache.cached`, for each of the `builds`, which have `size` bytes to work on in all."""
+    """As `cache.cached`, for each of the `builds`, which have `size` bytes to work on in all.
+
+    `doing` labels the progress bar. Builds that `can_travel` may run in other processes.
+    """
     name, version = cache.hash_of(name), cache.hash_of([version, len(builds)])
 
     def opened(number: int) -> cache.Entry | None:
@@ -67,7 +70,7 @@ def cached(
 
 
 def results(doing: str, tasks: Sequence[workspace.Task], size: int) -> Iterator[Any]:
-    """From the executor of the workspace."""
+    """Runs the tasks on the workspace's executor, with a progress bar."""
     place = workspace.current()
     with cache.progress(doing, len(tasks), " parts") as bar:
         for result in place.results(tasks, size) if place and tasks else ():
@@ -82,14 +85,15 @@ def joined(entries: Sequence[cache.Entry], name: str) -> StoredArray:
 
 
 def as_one(entries: Sequence[cache.Entry]) -> cache.Entry:
-    """Of parts that have nothing but rows."""
+    """Joins parts that have only arrays, and no facts of their own."""
     first, arrays = entries[0], {name: joined(entries, name) for name in entries[0].arrays}
     digest = digest_of(arrays, first, in_blocks=False) if entries[1:] else first.digest
     return replace(first, arrays=arrays, digest=digest)
 
 
 def digest_of(arrays: Mapping[str, Any], within: cache.Entry, in_blocks: bool) -> str:
-    """That of an entry with these arrays, unless one is long and hashed `in_blocks`."""
+    """The digest that one entry with these arrays would have. `in_blocks` hashes a long array
+    in parallel, which gives another."""
 
     def hashed(name: str, array: Any) -> str:
         step = stored_arrays.rows_in(array, HASHED_BYTES) if in_blocks else len(array) + 1

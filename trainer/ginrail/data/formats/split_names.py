@@ -38,8 +38,8 @@ def words_in(name: str) -> list[str]:
 
 @functools.lru_cache(2**12)
 def read(name: str) -> Name:
-    """Of several splits in one name, as in train_val or dev_test, the outer one is meant. With
-    both train and test in it, it is none."""
+    """A name with two splits in it is not for validation: train_val is train, and dev_test is
+    test. One with both train and test names no split."""
     words = [word for word in words_in(name) if not re.fullmatch(_FILLER, word)]
     splits = [_split_of(word) for word in words]
     subject = tuple(word for word, split in zip(words, splits, strict=True) if split is None)
@@ -70,7 +70,7 @@ def glued_twins(names: Collection[str]) -> dict[str, str]:
 
 
 def depth_of(found: Sequence[File]) -> int:
-    """Of the folder that holds them all. Only the names below it tell them apart."""
+    """The depth of the folder that holds them all. Only the names below it tell them apart."""
     levels = zip(*{file.parts[:-1] for file in found}, strict=False)
     return len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
 

@@ -24,12 +24,12 @@ _LF, _ANY_BREAK = re.compile(r"(\r?\n)"), re.compile(r"(\r\n?|\n)")
 
 @dataclass(frozen=True)
 class TextReader:
-    """`owner` is the configurable whose `encoding` this is. `notes` collects what was guessed.
-    Unless it `normalizes`, accents and whatever lies inside a record stay as they are written."""
-
+    # The configurable whose bindings the messages name, such as 'Text'.
     owner: str
     encoding: str | None = None
+    # If not, accents and the line breaks inside a record stay as they are written.
     normalizes: bool = True
+    # Collects what was guessed, for the user to see.
     notes: list[str] = field(default_factory=list)
 
     @classmethod

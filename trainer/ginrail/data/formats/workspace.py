@@ -16,9 +16,9 @@ from ginrail.data.formats import workers
 
 NAME = ".ginrail_work"
 
-# It can go to another machine, and be done twice.
+# A task may be sent to another machine, and may be run twice.
 Task = Callable[[], Any]
-# Gives the results of tasks, which have so many bytes to work on in all, in their order.
+# From tasks, and the bytes that they work on in all, to their results in order.
 Executor = Callable[[Sequence[Task], int], Iterator[Any]]
 
 

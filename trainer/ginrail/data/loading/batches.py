@@ -14,6 +14,8 @@ from ginrail.data.loading.stream import InputName, dataset_to_stream
 
 T = TypeVar("T")
 
+_PREFETCHED = 2
+
 
 class Batch(NamedTuple):
     """What one training step is given.
@@ -91,13 +93,13 @@ def evaluation_batches(
 class Prefetched(Iterator[T]):
     """The same items, prepared ahead on a thread, which ends when this is closed."""
 
-    def __init__(self, items: Iterator[T], depth: int = 2) -> None:
-        self._items, self._depth = items, depth
+    def __init__(self, items: Iterator[T]) -> None:
+        self._items = items
         self._pool = ThreadPoolExecutor(1, "prefetch")
         self._ahead: deque[Future[T | None]] = deque()
 
     def __next__(self) -> T:
-        while len(self._ahead) <= self._depth:
+        while len(self._ahead) <= _PREFETCHED:
             self._ahead.append(self._pool.submit(next, self._items, None))
         if (item := self._ahead.popleft().result()) is None:
             raise StopIteration

@@ -19,7 +19,7 @@ class Epochs:
         self._orders = functools.lru_cache(2)(lambda x: self.rest(x).order(x.seed, x.epoch))
 
     def rest(self, place: Place) -> Any:
-        """As a source, what was unread at the last cut."""
+        """A source of the examples that were unread when the length or batch size last changed."""
         return self._rests(place.at(0)) if isinstance(self.source, Indexed) else self.source
 
     def size(self, place: Place, batch_size: int = 1) -> int | None:
@@ -32,7 +32,8 @@ class Epochs:
         return None if left is None or not size else place.epoch + max(0, 1 - left / size)
 
     def moved(self, place: Place, seed: int, count: int, batch_size: int = 1) -> Place:
-        """Past so many examples of a source of known size. An epoch ends with a full batch."""
+        """The place `count` examples on, in a source of known size. An epoch ends with a full
+        batch."""
         left = self._left(place, batch_size) or 0
         if count < left:
             return place.at(place.taken + count)
@@ -42,7 +43,8 @@ class Epochs:
     def read(
         self, place: Place, seed: int, ahead: np.ndarray
     ) -> Iterator[tuple[np.ndarray, Examples]]:
-        """The examples that are so far `ahead` of the place: which are of an epoch, and those."""
+        """The examples that lie so many `ahead` of the place. For each epoch that they reach into,
+        it yields their indices in `ahead`, and the examples."""
         rows = np.arange(len(ahead))
         while len(rows):
             place, ahead = self.moved(place, seed, int(ahead.min())), ahead - ahead.min()

@@ -60,7 +60,7 @@ def spans(array: Any, starts: Any, stops: Any) -> list[np.ndarray]:
 
 
 def in_parts(array: Any) -> Iterator[np.ndarray]:
-    """For a pass over all of it."""
+    """All its rows, a few megabytes at a time."""
     step = rows_in(array, _PASS_BYTES)
     return (np.asarray(array[start : start + step]) for start in range(0, len(array), step))
 
@@ -74,7 +74,7 @@ def sample_of(array: Any, count: int, size: int) -> list[np.ndarray]:
 
 
 def rows_in(array: Any, size: int) -> int:
-    """How many take so many bytes, but at least one."""
+    """How many of its rows fit in `size` bytes, but at least one."""
     return max(1, size // max(1, array.dtype.itemsize * math.prod(array.shape[1:])))
 
 

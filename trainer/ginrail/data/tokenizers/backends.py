@@ -1,26 +1,14 @@
-"""The two libraries that run pretrained tokenizers, behind one interface."""
+"""The two libraries that run pretrained tokenizers, behind one interface.
+
+Each has a `size`; the `special` tokens, which are matched in a text as they stand, such as
+<|im_end|>; and their `roles`, such as 'eos_token', as far as the tokenizer's own file says.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 TOKEN_OPTIONS = "single_word", "lstrip", "rstrip", "normalized", "special"
-
-
-class Backend(Protocol):
-    size: int
-    # The tokens that are matched in a text as they stand, such as <|im_end|>.
-    special: dict[str, int]
-    # Such as 'eos_token', as far as the tokenizer's own file says.
-    roles: dict[str, str]
-
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
-
-    def decode(self, tokens: Sequence[int]) -> str: ...
-
-    def text_of(self, token: int) -> str: ...
-
-    def id_of(self, text: str) -> int | None: ...
 
 
 class TokenizerJson:
@@ -92,7 +80,8 @@ class SentencePieceModel:
         self.size = max([len(model) - 1, *self._texts]) + 1
         longest_first = sorted(self.special, key=len, reverse=True)
         self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        self._start = [roles["bos"]] * (roles["bos"] >= 0 and config.get("add_bos_token", True))
+        has_start = roles["bos"] >= 0 and config.get("add_bos_token", True)
+        self._start = [roles["bos"]] if has_start else []
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         tokens = list(self._start) if add_special_tokens else []

@@ -10,7 +10,7 @@ from typing import Any
 
 from ginrail.base.errors import UsageError
 from ginrail.data.tokenizers import templates
-from ginrail.data.tokenizers.backends import Backend, SentencePieceModel, TokenizerJson
+from ginrail.data.tokenizers.backends import SentencePieceModel, TokenizerJson
 from ginrail.data.tokenizers.interface import SpecialTokens, without_first_space
 
 FORMAT_VERSION = 1
@@ -53,7 +53,7 @@ class BundledVocabulary:
         self.config = config = settings(SPECIAL_TOKENS) | settings(CONFIG)
         named = {role: _text_of(config[role]) for role in _ROLES if config.get(role)}
         self.pieces = base64.b64decode(files.get(PIECES, ""))
-        self.backend: Backend
+        self.backend: TokenizerJson | SentencePieceModel
         if TOKENIZER in files:
             more = config.get("additional_special_tokens") or config.get("extra_special_tokens")
             others = map(_text_of, more.values() if isinstance(more, dict) else more or ())

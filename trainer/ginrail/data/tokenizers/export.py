@@ -16,6 +16,7 @@ from ginrail.data.tokenizers.interface import (
     END_TEXT,
     PADDING,
     PADDING_TEXT,
+    SPACE_MARK,
     UNKNOWN,
     UNKNOWN_TEXT,
     Artifacts,
@@ -26,7 +27,6 @@ from ginrail.data.tokenizers.interface import (
 from ginrail.data.tokenizers.sentence_piece import SentencePiece
 
 _RESERVED = {PADDING: PADDING_TEXT, END: END_TEXT, UNKNOWN: UNKNOWN_TEXT}
-_SPACE = "\u2581"
 _PROBE = "The 12 cafés  weren't open,\n\n so we (all 3) left.\nÇa va? 東京"
 # Of a published tokenizer_config.json: what names its own code and files, or is settled elsewhere.
 _LEFT_OUT = """
@@ -41,8 +41,10 @@ def huggingface_files(
     with_chat_template: bool,
     beside: Mapping[str, bytes] | None = None,
 ) -> dict[str, bytes]:
-    """By name. A pretrained tokenizer keeps its own chat templates in any case. `beside` are files
-    that were published with it, which the run's copy lacks."""
+    """Each file's content, by name. A pretrained tokenizer always keeps its own chat templates.
+
+    `beside` are files that were published with it, which the run's copy lacks.
+    """
     vocabulary = vocabulary_of(tokenizer, artifacts, "The run")
     learnt = artifacts.get(tokenizer.file_name, b"")
     template = ChatFormat(vocabulary).template if with_chat_template else None
@@ -103,7 +105,9 @@ def _spelt_out(converted: Any) -> dict[str, Any]:
     }
     if not any(letter.special_tokens_mask):
         config["add_bos_token"] = False
-    if not {_SPACE, "\u0120"} & set("".join(letter.tokens)):  # The second is a space among bytes.
+    if not {SPACE_MARK, "\u0120"} & set(
+        "".join(letter.tokens)
+    ):  # The second is a space among bytes.
         config["add_prefix_space"] = False
     return config
 
@@ -187,13 +191,13 @@ def _of_pieces(model: bytes, renamed: Mapping[int, str]) -> Any:
     if spec.remove_extra_whitespaces:
         steps.append(normalizers.Replace(Regex(r"\A +| +\z| (?= )"), ""))
     if spec.add_dummy_prefix:
-        steps.append(normalizers.Prepend(_SPACE))
-    converted.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
+        steps.append(normalizers.Prepend(SPACE_MARK))
+    converted.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE_MARK)])
     symbols = sorted((x.piece for x in proto.pieces if x.type == x.USER_DEFINED), key=len)
     converted.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.Split(symbol, "isolated") for symbol in reversed(symbols)]
     )
-    undoing = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    undoing = [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
     converted.decoder = decoders.Sequence(
         [*undoing, decoders.Strip(" ", int(spec.add_dummy_prefix))]
     )

@@ -9,6 +9,8 @@ from ginrail.base.errors import UsageError
 PADDING, END, UNKNOWN = 0, 1, 2
 # Those three as text, for chat templates and exports: characters that prose doesn't have.
 PADDING_TEXT, END_TEXT, UNKNOWN_TEXT = "\x00", "\x01", "\x02"
+# How SentencePiece writes a space.
+SPACE_MARK = "\u2581"
 
 # The contents of the files that a run folder keeps for its data, by name.
 Artifacts = Mapping[str, bytes]

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-_SPACE = "\u2581"
+from ginrail.data.tokenizers.interface import SPACE_MARK
 
 
 def is_llama(config: Mapping[str, Any]) -> bool:
@@ -15,13 +15,13 @@ def rebuilt(tokenizer_json: bytes, config: Mapping[str, Any]) -> bytes:
     """The files put a space before every stretch of text, and look for </s> only after a space."""
     spec = json.loads(tokenizer_json)
     # Some tokenizers of bytes name this class too.
-    if _SPACE not in spec["model"]["vocab"]:
+    if SPACE_MARK not in spec["model"]["vocab"]:
         return tokenizer_json
     scheme = "always" if config.get("legacy") else "first"
     spec["normalizer"] = None
     spec["pre_tokenizer"] = {
         "type": "Metaspace",
-        "replacement": _SPACE,
+        "replacement": SPACE_MARK,
         "prepend_scheme": "never" if config.get("add_prefix_space") is False else scheme,
         "split": False,
     }

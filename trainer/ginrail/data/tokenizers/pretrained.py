@@ -45,7 +45,7 @@ class PretrainedTokenizer:
 
     @property
     def all_added(self) -> tuple[str, ...]:
-        # The tokens that it has, whether or not its files do.
+        # The added tokens and the template's, which it has whether or not its files do.
         own = templates.CHATML_TOKENS if self.chat_template == "chatml" else ()
         return tuple(dict.fromkeys([*own, *self.added_tokens]))
 
@@ -68,7 +68,7 @@ class PretrainedTokenizer:
     def new_tokens(
         self, vocabulary: bundle.BundledVocabulary, ends: Collection[int], is_chat: bool
     ) -> tuple[int, ...]:
-        # Those that a model never saw, if it is known to stop at these `ends`.
+        # The ids that a model which stops at these `ends` was never trained on.
         ends = ends or vocabulary.special_token_ids.ends[:1]
         found = {vocabulary.backend.id_of(text) for text in self.added_tokens}
         found |= vocabulary.untaught(ends) if is_chat else set()

@@ -15,6 +15,7 @@ from ginrail.base.ranges import Count
 from ginrail.data.tokenizers.interface import (
     END,
     PADDING,
+    SPACE_MARK,
     UNKNOWN,
     SpecialTokens,
     Vocabulary,
@@ -54,7 +55,8 @@ class SentencePiece:
         options: dict[str, Any] = {"user_defined_symbols": ["\n"]}
         if self.algorithm != "word" and not self.legacy:
             parts, options["allow_whitespace_only_pieces"] = _PASSAGE, True
-            options["user_defined_symbols"] += ["\t"] * any("\t" in text for text in texts)
+            if any("\t" in text for text in texts):
+                options["user_defined_symbols"].append("\t")
             if self.vocab_size >= _ROOM_FOR_BYTES:
                 options["byte_fallback"] = True
                 texts = _with_commonest(texts, (self.vocab_size - 256) * 2 // 3)
@@ -119,7 +121,7 @@ class _Pieces:
         piece = self._processor.id_to_piece(token)
         if self._processor.is_byte(token):  # Such as <0x0D>.
             return bytes.fromhex(piece[3:5])
-        return piece.replace("\u2581", " ").encode()
+        return piece.replace(SPACE_MARK, " ").encode()
 
 
 class _Words(_Pieces):

@@ -78,7 +78,7 @@ def after_reply(template: str, **variables: Any) -> str:
 
 
 def named(name: str, has_start: bool) -> str:
-    return "{{ bos_token }}" * has_start + NAMED[name]
+    return ("{{ bos_token }}" if has_start else "") + NAMED[name]
 
 
 def with_tools(usual: str, for_tools: str) -> str:
@@ -128,7 +128,8 @@ def _compiled(template: str) -> Any:
     # Jinja's own filter escapes HTML and sorts keys.
     sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     sandbox.globals |= {"raise_exception": raise_exception, "strftime_now": _FIXED_DATE.strftime}
-    sandbox.filters["in_time"], tree = in_time, sandbox.parse(template)
+    sandbox.filters["in_time"] = in_time
+    tree = sandbox.parse(template)
     for loop in list(tree.find_all(jinja2.nodes.For)):
         loop.iter = jinja2.nodes.Filter(loop.iter, "in_time", [], [], None, None)
     tree.set_environment(sandbox)

@@ -3,7 +3,7 @@
 import csv
 import itertools
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ginrail.base.errors import UsageError
@@ -102,25 +102,18 @@ def rows(
 
 
 def plain(name: str) -> str:
+    """A column's name, as names are compared."""
     return re.sub(r"[\s_]+", " ", text_files.tidied(name)).strip().casefold()
 
 
 def below(file: File, header: Header, reader: TextReader) -> Iterator[Fields]:
-    def body(at_any_break: bool = False) -> Iterator[tuple[int, str, str]]:
+    """The rows after the header."""
+
+    def body(at_any_break: bool) -> Iterator[tuple[int, str, str]]:
         return itertools.islice(reader.ended_lines(file, at_any_break), header.line, None)
 
-    # Many TSV files quote nothing, so that a quote in one is just a character.
-    is_regular, has_plain_quotes = header.delimiter == "\t" and len(header.names) > 1, False
-    for _, line, _ in body() if is_regular else ():
-        if line.strip() and line.count("\t") != len(header.names) - 1:
-            is_regular = False
-            break
-        if '"' in line and not has_plain_quotes:
-            has_plain_quotes = any('"' in x and _unquoted(x) == x for x in line.split("\t"))
-    if is_regular:
-        for number, line, _ in body():
-            fields = line.split("\t")
-            yield number, fields if has_plain_quotes else list(map(_unquoted, fields))
+    if header.delimiter == "\t" and (split := _tab_splitter(body(False), len(header.names))):
+        yield from ((number, split(line)) for number, line, _ in body(False))
         return
     parser = _csv((line + end for _, line, end in body(True)), header.delimiter, strict=True)
     start = header.line + 1
@@ -136,6 +129,24 @@ def below(file: File, header: Header, reader: TextReader) -> Iterator[Fields]:
             f'{file}:{start}: A quote in this row is out of place. Close it, and write "" for one '
             "inside a quoted text."
         ) from None
+
+
+def _tab_splitter(
+    lines: Iterable[tuple[int, str, str]], columns: int
+) -> Callable[[str], list[str]] | None:
+    """What splits a line into fields, if each line is a whole row. Many TSV files quote nothing,
+    so that a quote in one is just a character."""
+    if columns < 2:
+        return None
+    has_plain_quotes = False
+    for _, line, _ in lines:
+        if line.strip() and line.count("\t") != columns - 1:
+            return None
+        if '"' in line and not has_plain_quotes:
+            has_plain_quotes = any('"' in x and _unquoted(x) == x for x in line.split("\t"))
+    if has_plain_quotes:
+        return lambda line: line.split("\t")
+    return lambda line: list(map(_unquoted, line.split("\t")))
 
 
 def _csv(lines: Iterable[str], delimiter: str, strict: bool) -> Any:

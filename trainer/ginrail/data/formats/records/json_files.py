@@ -34,7 +34,7 @@ def values(file: File, reader: TextReader) -> Iterator[tuple[str, dict[str, Any]
         text, start = text[start:] + (chunk or ""), 0
         while (begin := _BETWEEN.match(text, start).end()) < len(text):  # type: ignore[union-attr]
             line, start = line + text.count("\n", start, begin), begin
-            if text[start] == "[]"[is_in_array]:
+            if text[start] == ("]" if is_in_array else "["):
                 start, is_in_array = start + 1, not is_in_array
                 continue
             if text[start] != "{":

@@ -40,8 +40,10 @@ class TextRecord(NamedTuple):
 def rows(
     file: File, columns: Columns, reader: TextReader, optional: Collection[str] = ()
 ) -> Iterator[TextRecord]:
-    """Column names match in any case, and with any spaces. A null is '' for the bindings that
-    are `optional`."""
+    """Each record's `columns` as text. Their names match in any case, and with any spaces.
+
+    A null is '' for the bindings that are `optional`.
+    """
     numbers = _numbers_among(columns)
     for where, record in records(file, columns, reader):
         if numbers:
@@ -62,8 +64,11 @@ def records(
     every_column: bool = False,
     keeps_nulls: bool = False,
 ) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """Each with its place. It has the `columns` and those of the `usual` ones that there are, or
-    else `every_column`. Unless it `keeps_nulls`, an object in Parquet has only its own keys."""
+    """Each record, after its place in the file.
+
+    It has at least the `columns` and any of the `usual` ones that exist, or else `every_column`.
+    Unless it `keeps_nulls`, an object in Parquet has only its own keys.
+    """
     ending, wanted = files.ending(file), [*map(str, columns.values()), *usual]
     tops = {plain(x) for name in wanted for x in (name, name.partition(".")[0], _TRANSLATION)}
     if ending in COLUMNAR:
@@ -116,6 +121,7 @@ def mismatch(file: File, columns: Columns, reader: TextReader) -> UsageError | N
 
 
 def value_in(where: str, record: Mapping[str, Any], binding: str, name: Column) -> Any:
+    """The value of a column, which may be a path into nested fields."""
     if (name := str(name)) in record:
         return record[name]
     names, (first, dot, rest) = list(record), name.partition(".")
@@ -130,8 +136,10 @@ def value_in(where: str, record: Mapping[str, Any], binding: str, name: Column) 
 
 def as_text(where: str, name: Column, value: Any) -> str:
     if _is_missing(value) or isinstance(value, list | dict):
-        parts = value if isinstance(value, dict) else range(isinstance(value, list) and len(value))
-        hint = f", or name a part of it, as in '{name}.{next(iter(parts))}'" if parts else ""
+        hint = ""
+        if value and isinstance(value, list | dict):
+            part = 0 if isinstance(value, list) else next(iter(value))
+            hint = f", or name a part of it, as in '{name}.{part}'"
         shown = json.dumps(value, default=str)[:40]
         raise UsageError(f"{where}: '{name}' is {shown}. Give a text or a number{hint}.")
     if isinstance(value, bytes):
@@ -184,7 +192,7 @@ def _delimited(
 def _sheet(
     file: File, columns: Columns, wanted: Sequence[str]
 ) -> Iterator[tuple[str, dict[str, str]]]:
-    """The one that has the columns. Several might be splits, classes or drafts."""
+    """The rows of the one sheet that has the columns. Several might be splits or drafts."""
     sheets, sought = spreadsheets.sheets(file), _sought(columns, wanted)
     headers = {name: delimited.header_among(cells, sought) for name, cells in sheets.items()}
     most = max((header.count_of(sought) for header in headers.values()), default=0)
@@ -249,10 +257,12 @@ def _place(where: str, names: Sequence[str], binding: str, name: str, hint: str 
 
 def _by_number(first: Sequence[str], columns: Columns) -> str:
     """Bindings to try, where a text is the longest field and a label the shortest."""
+    if len(first) < 2:
+        return ""
     by_length = sorted(range(1, len(first) + 1), key=lambda number: len(first[number - 1]))
     guesses = {"text_column": by_length[-1], "label_column": by_length[0]}
     flags = " ".join(
         f"--gin.{binding}={guesses.get(binding.partition('.')[2], number)}"
         for number, binding in enumerate(columns, 1)
     )
-    return f"\nIf there is no header, number the columns from 1: {flags}" * (len(first) > 1)
+    return f"\nIf there is no header, number the columns from 1: {flags}"

@@ -1,46 +1,24 @@
-"""Data sets from TensorFlow Datasets: tfds:NAME, tfds:NAME:SPLIT, or a prepared folder."""
+"""A prepared TFDS data set: which of its splits serve for what, and their records."""
 
-import contextlib
-import fnmatch
 import functools
 import hashlib
+import math
 import operator
 import re
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from etils import epath
 
-from ginrail.base.errors import UsageError, did_you_mean, first_line
+from ginrail.base.errors import UsageError, first_line
 from ginrail.base.paths import as_path
 from ginrail.data.formats import cache, split_names
-from ginrail.data.formats.downloads import prepare
 from ginrail.data.formats.layout import HIDDEN, LAST_TENTH, MOST_RECORDS, PART_OF_TRAIN, SplitBy
-from ginrail.data.formats.listing import Node, node_at
 from ginrail.data.formats.records import tables
 from ginrail.data.formats.records.tables import Columns, TextRecord
 from ginrail.data.lazy_tensorflow import tensorflow, tensorflow_datasets
 from ginrail.data.loading.sources import IN_USE, Source, Splits
 from ginrail.data.loading.tf_data import Streamed
-
-PREFIX = "tfds:"
-
-# What follows the last colon is a split, unless it is a version.
-_NAME_AND_SPLIT = re.compile(r"(.*?)(?::([A-Za-z_][^/]*))?")
-
-
-def find(path: str, eval_split: str | None, split_by: SplitBy = "content") -> "Dataset | None":
-    """None if the path is that of other files. It downloads what isn't there yet."""
-    match: Any = _NAME_AND_SPLIT.fullmatch(path.removeprefix(PREFIX))
-    name, split = match.groups() if path.startswith(PREFIX) else (path, None)
-    if not path.startswith(PREFIX) or name.startswith("/") or "://" in name:
-        if folder := _prepared_folder(as_path(name)):
-            return Dataset(_builder_in(folder), split or "train", eval_split, split_by)
-        if not path.startswith(PREFIX):
-            return None
-    return Dataset(_builder_of(name), split or "train", eval_split, split_by)
 
 
 class Dataset:
@@ -51,27 +29,31 @@ class Dataset:
     """
 
     def __init__(self, builder: Any, train: str, eval_split: str | None, split_by: SplitBy) -> None:
-        self._builder, self._info, self._split_by = builder, builder.info, split_by
+        self._builder, self._info = builder, builder.info
+        self._by_content = split_by == "content"
         self.folder = str(builder.data_dir)
         self.stamp = cache.stamps([as_path(self.folder) / "dataset_info.json"])
         self.is_streamed = self._info.file_format.value != "array_record"
-        usual = "validation" if "validation" in self._info.splits else LAST_TENTH
-        self.is_in_order = split_by == "content" and self._info.disable_shuffling
+        self.is_in_order = self._by_content and self._info.disable_shuffling
         self.test: str | None = None
-        if split_by == "content":
+        if self._by_content:
             usual = self._named("validation", train) or PART_OF_TRAIN
             self.test = self._named("test", f"{train} {eval_split}")
+        else:
+            usual = "validation" if "validation" in self._info.splits else LAST_TENTH
         self.origin = eval_split or usual
+        self._is_carved = self.origin in (PART_OF_TRAIN, LAST_TENTH)
+        is_part = self._by_content and self.origin == PART_OF_TRAIN
         self.splits: tuple[Any, Any] = train, self.origin
-        is_carved = split_by == "content" and self.origin == PART_OF_TRAIN
         try:
-            if self.origin == LAST_TENTH and train == "train":
-                self.splits = "train[:90%]", LAST_TENTH
-            elif self.origin == LAST_TENTH or is_carved:
+            if is_part:
                 count = self.count(train)
-                parts = max(min(10, count), -(-count // MOST_RECORDS)) if is_carved else 10
-                self.splits = _without_last(train, max(2, parts))
-                self.origin = self.origin if is_carved else "a tenth"
+                parts = max(2, min(10, count), math.ceil(count / MOST_RECORDS))
+                self.splits = _without_last(train, parts)
+            elif self.origin == LAST_TENTH and train == "train":
+                self.splits = "train[:90%]", LAST_TENTH
+            elif self.origin == LAST_TENTH:
+                self.splits, self.origin = _without_last(train, 10), "a tenth"
             self._sizes = list(map(self.count, self.splits))
         except (KeyError, ValueError, AssertionError) as error:
             raise UsageError(
@@ -80,7 +62,7 @@ class Dataset:
             ) from None
         if not all(self._sizes):
             raise UsageError(f"{train} or {self.origin} of '{builder.name}' is empty. Take more.")
-        named = (train, None, self.test) if is_carved else (*self.splits, self.test)
+        named = (train, None, self.test) if is_part else (*self.splits, self.test)
         self.by_side = {side: split for side, split in zip(IN_USE, named, strict=True) if split}
 
     def _named(self, wanted: str, taken: str) -> str | None:
@@ -92,9 +74,13 @@ class Dataset:
 
     def _held_out_against(self, split: Any) -> list[Any]:
         """The splits whose records have no place in this one."""
-        is_carved = split is self.splits[1] and self.origin == PART_OF_TRAIN
-        others = [self.splits[1], self.test] if split is self.splits[0] else [self.test] * is_carved
-        return [x for x in others if x and self._split_by == "content"]
+        train, validation = self.splits
+        if not self._by_content:
+            return []
+        if split is train:
+            return [validation, self.test] if self.test else [validation]
+        is_part = split is validation and self.origin == PART_OF_TRAIN
+        return [self.test] if is_part and self.test else []
 
     def _cached_keys(
         self, splits: list[Any], asked: str | None, keys_in: Callable[[Any], Iterable[np.ndarray]]
@@ -119,8 +105,8 @@ class Dataset:
         undecoded: tuple[str, ...] = (),
         asked: str | None = None,
     ) -> Streamed:
-        """For TFRecord, which can only be read in order. Training leaves out the records whose
-        feature `asked` a held-out one has too."""
+        """For TFRecord, which can only be read in order. `asked` names the feature that the model
+        is given: training leaves out the records that share it with a held-out one."""
         tf, others = tensorflow(), self._held_out_against(split) if asked else []
 
         def key_of(record: Any) -> Any:
@@ -131,8 +117,8 @@ class Dataset:
 
         if not others:
             return Streamed(lambda seed: to_records(self._opened(split, seed, undecoded)), decode)
-        keys = self._cached_keys(others, asked, keys_in)
-        pairs = tf.lookup.KeyValueTensorInitializer(np.unique(keys), np.ones_like(np.unique(keys)))
+        keys = np.unique(self._cached_keys(others, asked, keys_in))
+        pairs = tf.lookup.KeyValueTensorInitializer(keys, np.ones_like(keys))
         table = tf.lookup.StaticHashTable(pairs, 0, experimental_is_anonymous=True)
 
         def opened(seed: int | None) -> Any:
@@ -187,6 +173,7 @@ class Dataset:
             yield TextRecord(where, tuple(texts))
 
     def described(self, train: Source, held_out: Source, test: Source | None = None) -> Splits:
+        """These sources, with the data set's fingerprint and its line for the header."""
         info, sizes = self._info, self._sizes
         if self.is_in_order and self.origin == PART_OF_TRAIN:
             raise UsageError(
@@ -205,7 +192,7 @@ class Dataset:
             hashlib.sha256(identity.encode()).hexdigest()[:16],
             f"{info.full_name}, {sizes[0]:,} records and {held}{tested}",
             test=test,
-            is_carved=self.origin in (PART_OF_TRAIN, LAST_TENTH),
+            is_carved=self._is_carved,
         )
 
     def _opened(self, split: Any, seed: int | None = None, undecoded: tuple[str, ...] = ()) -> Any:
@@ -225,55 +212,3 @@ def _without_last(split: str, parts: int) -> tuple[Any, Any]:
     """All but the last of so many equal parts, and that one."""
     *most, last = tensorflow_datasets().even_splits(split, parts)
     return functools.reduce(operator.add, most), last
-
-
-def _prepared_folder(path: epath.Path) -> epath.Path | None:
-    """The folder of a version, which may also be the only one up to two levels down."""
-    top = node_at(path)
-    below = _folders_in(top) if top else []
-    nested = below + [folder for parent in below for folder in _folders_in(parent)]
-    versions = [node for node in nested if fnmatch.fnmatch(node.path.name, "*.*.*")]
-    found = sorted(
-        node.path
-        for node in filter(None, [top, *versions])
-        if {"features.json", "dataset_info.json"} <= set(_children_of(node))
-    )
-    if len(found) > 1:
-        raise UsageError(f"{path} has several prepared data sets. Name one, such as {found[-1]}.")
-    return found[0] if found else None
-
-
-def _folders_in(node: Node) -> list[Node]:
-    return [x for name, x in _children_of(node).items() if x.is_folder and not name.startswith(".")]
-
-
-def _children_of(node: Node) -> dict[str, Node]:
-    try:
-        return node.children()
-    except OSError:  # Listing it as data will say what is wrong.
-        return {}
-
-
-def _builder_in(folder: epath.Path) -> Any:
-    try:
-        return tensorflow_datasets().builder_from_directory(str(folder))
-    except Exception as error:
-        raise UsageError(
-            f"TFDS can't open {folder}: {first_line(error)}. Prepare it again."
-        ) from None
-
-
-def _builder_of(name: str) -> Any:
-    tfds = tensorflow_datasets()
-    known = tfds.list_builders(with_community_datasets=False)
-    try:
-        builder = tfds.builder(name)
-    except Exception as error:
-        is_known = re.split("[/:]", name)[0] in known
-        reason = f" {first_line(error)}." if is_known else did_you_mean(name, known)
-        raise UsageError(f"TFDS has no data set '{name}'.{reason}") from None
-    if builder.is_prepared():
-        return builder
-    with contextlib.redirect_stdout(sys.stderr):
-        prepare(builder)
-    return tfds.builder(name)  # If another process prepared it, this builder lacks its splits.
