@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from ginrail.data import Characters, LabelledText, Mixture
+from ginrail.data.preparation.findings import Findings
 from ginrail.data.preparation.prepared import prepare
-from ginrail.data.preparation.statistics import Findings
 
 
 @pytest.mark.parametrize(

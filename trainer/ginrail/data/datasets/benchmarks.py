@@ -21,7 +21,7 @@ from ginrail.data.formats.records.delimited import plain
 from ginrail.data.formats.records.tables import Column, Columns
 from ginrail.data.formats.text_files import TextReader
 from ginrail.data.loading.indexed import fingerprint
-from ginrail.data.preparation.statistics import MOST_UNKNOWN_TARGETS
+from ginrail.data.preparation.findings import MOST_UNKNOWN_TARGETS
 from ginrail.data.tokenizers import Bytes, Tokenizer, Vocabulary
 from ginrail.data.tokenizers.byte_counts import unknown_token
 

@@ -23,11 +23,12 @@ from ginrail.data.loading.indexed import Examples, Indexed, Members, fingerprint
 from ginrail.data.loading.packed import best_fit
 from ginrail.data.loading.padded import Padded
 from ginrail.data.loading.sources import IN_USE, Side, Splits
-from ginrail.data.preparation import prepared, statistics
+from ginrail.data.preparation import prepared
 from ginrail.data.preparation.chats.conversations import ChatFiles
 from ginrail.data.preparation.chats.encoding import Encode, format_of, texts_in
-from ginrail.data.preparation.chats.findings import taught
 from ginrail.data.preparation.chats.openings import by_opening
+from ginrail.data.preparation.chats.taught import taught
+from ginrail.data.preparation.findings import MOST_UNKNOWN_TARGETS
 from ginrail.data.preparation.prepared import Prepared
 from ginrail.data.preparation.records import Records, Sequences
 from ginrail.data.tokenizers import Artifacts, Bytes, Tokenizer, special_tokens_of
@@ -180,7 +181,7 @@ class Chat:
             )
         is_used = arrays["is_scored"] & is_taught[owners]
         parts = [is_used & (sides[owners] == side) for side in IN_USE]
-        findings.unknown_in(trained, arrays, parts[:2], statistics.MOST_UNKNOWN_TARGETS)
+        findings.unknown_in(trained, arrays, parts[:2], MOST_UNKNOWN_TARGETS)
         widest = max(_rounded(self._widest(lengths * is_used, owners)), _LEAST_PACKED * self.pack)
         width = self.seq_len or min(widest, self.context)
 

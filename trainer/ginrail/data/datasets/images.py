@@ -21,8 +21,8 @@ from ginrail.data.loading import stored_arrays
 from ginrail.data.loading.indexed import Examples, Members, fingerprint
 from ginrail.data.loading.sources import IN_USE, HostShard, Side, Source, Splits, ValueRange
 from ginrail.data.preparation import prepared, splitting
+from ginrail.data.preparation.findings import Findings
 from ginrail.data.preparation.prepared import Prepared
-from ginrail.data.preparation.statistics import Findings
 from ginrail.data.preparation.survey import Survey
 from ginrail.data.tokenizers import Artifacts
 

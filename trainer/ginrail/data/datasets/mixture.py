@@ -19,7 +19,7 @@ from ginrail.data.interface import Data, DataSpec, spec_of
 from ginrail.data.loading.indexed import Members, fingerprint, spread_indices
 from ginrail.data.loading.sources import Inventory, Side, Source, Splits
 from ginrail.data.preparation import prepared, tokenising
-from ginrail.data.preparation.statistics import OneClass
+from ginrail.data.preparation.findings import OneClass
 from ginrail.data.tokenizers import Artifacts, Bytes, PretrainedTokenizer, Tokenizer
 
 

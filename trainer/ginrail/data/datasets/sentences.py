@@ -15,7 +15,7 @@ from ginrail.data.formats.records.tables import Columns
 from ginrail.data.loading.indexed import Examples, fingerprint
 from ginrail.data.loading.padded import Padded
 from ginrail.data.loading.sources import IN_USE, Side, Splits
-from ginrail.data.preparation import statistics
+from ginrail.data.preparation.findings import MOST_CUT, MOST_UNKNOWN, MOST_UNKNOWN_TARGETS
 from ginrail.data.preparation.prepared import Prepared
 from ginrail.data.preparation.records import Records
 from ginrail.data.preparation.tokenising import Trained
@@ -113,12 +113,12 @@ def tokenised(
             f"{limit:,}. To read all whole, set {owner}.max_len = {lengths.max()}. To cut them, "
             f"set {'ParallelText.truncate = True' if is_pair else 'a lower one'}."
         )
-    if (count := (~is_used).sum()) > statistics.MOST_CUT * (~held_out).sum():
+    if (count := (~is_used).sum()) > MOST_CUT * (~held_out).sum():
         raise UsageError(
             f"{count:,} of {(~held_out).sum():,} training pairs have over {data.max_len} tokens. "
             f"Set ParallelText.max_len = {lengths.max()}, or ParallelText.truncate = True."
         )
-    most = statistics.MOST_UNKNOWN_TARGETS if is_pair else statistics.MOST_UNKNOWN
+    most = MOST_UNKNOWN_TARGETS if is_pair else MOST_UNKNOWN
     findings.unknown_in(trained, arrays, [~held_out, held_out], most)
     if len(blank := np.flatnonzero((records.sizes()[:, : 1 + is_pair] == 0).any(1))):
         empty = f"{records.where(blank[0])}: {len(blank):,} {kind} have an empty text."

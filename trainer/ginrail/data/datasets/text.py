@@ -27,8 +27,8 @@ from ginrail.data.loading.sources import Side, Splits, TokenWatch
 from ginrail.data.preparation import documents, passages, prepared, splitting
 from ginrail.data.preparation.corpus import Corpus
 from ginrail.data.preparation.documents import Documents
+from ginrail.data.preparation.findings import MOST_UNKNOWN_TARGETS, Findings
 from ginrail.data.preparation.prepared import Prepared
-from ginrail.data.preparation.statistics import MOST_UNKNOWN_TARGETS, Findings
 from ginrail.data.tokenizers import Artifacts, Bytes, PretrainedTokenizer, Tokenizer, vocabulary_for
 
 _BYTES = Bytes()

@@ -21,7 +21,7 @@ from ginrail.data.loading.sorted_arrays import SortedArray
 from ginrail.data.loading.sources import Inventory, Source, Splits, ValueRange
 from ginrail.data.loading.stored_arrays import StoredArray
 from ginrail.data.preparation import shards
-from ginrail.data.preparation.statistics import Findings, OneClass
+from ginrail.data.preparation.findings import Findings, OneClass
 from ginrail.data.tokenizers import Artifacts
 
 FORMAT_VERSION = 2

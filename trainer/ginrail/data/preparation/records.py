@@ -17,8 +17,8 @@ from ginrail.data.loading import stored_arrays
 from ginrail.data.loading.indexed import fingerprint
 from ginrail.data.loading.sources import IN_USE, Side
 from ginrail.data.preparation import splitting, tokenising
+from ginrail.data.preparation.findings import Findings
 from ginrail.data.preparation.record_files import Read, RecordFiles
-from ginrail.data.preparation.statistics import Findings
 from ginrail.data.preparation.tokenising import Trained
 from ginrail.data.tokenizers import Artifacts, Tokenizer, Vocabulary
 

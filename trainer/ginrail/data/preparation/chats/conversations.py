@@ -12,7 +12,7 @@ from ginrail.data.formats.files import File
 from ginrail.data.formats.records import tables
 from ginrail.data.formats.records.tables import Columns, TextRecord, as_text, value_in
 from ginrail.data.preparation.chats import messages as forms
-from ginrail.data.preparation.chats import unread
+from ginrail.data.preparation.chats import other_columns
 from ginrail.data.preparation.chats.parts import REASONING, Conversation, Message, unscored
 from ginrail.data.preparation.record_files import RecordFiles
 
@@ -93,7 +93,7 @@ class ChatFiles(RecordFiles):
             record.unread.pop("rejected", None)
         if self.is_lenient:
             return self._leniently(record)
-        unread.require_no_preference(where, record.unread)
+        other_columns.require_no_preference(where, record.unread)
         conversation = self._around(record, self._turns(record))
         self._require_read(record, conversation["messages"])
         return conversation
@@ -111,7 +111,7 @@ class ChatFiles(RecordFiles):
                 messages[-1][key] = "" if str(text) in messages[-1]["content"] else text
         messages = [forms.standard(where, x) for x in messages]
         messages = forms.without(messages, left_out) if left_out else messages
-        if VERDICT in record.bound and unread.is_bad(record.first(VERDICT)):
+        if VERDICT in record.bound and other_columns.is_bad(record.first(VERDICT)):
             messages = unscored(messages)
         tools = _tools_of(record)
         offered = {"tools": tools} if tools and "tools" not in left_out else {}
@@ -150,7 +150,7 @@ class ChatFiles(RecordFiles):
     def _require_read(self, record: Record, messages: list[Message]) -> None:
         owner = self.reader.owner
         read = [x[key] for x in messages for key in ("content", REASONING) if key in x]
-        if name := unread.first_with_content(record.unread, read):
+        if name := other_columns.first_with_content(record.unread, read):
             raise UsageError(
                 f"{record.where}: The column '{name}' would never reach the model. To add it to "
                 f"the prompt, set {owner}.{CONTEXT} = '{name}'. Otherwise add '{name}' to "
@@ -158,13 +158,13 @@ class ChatFiles(RecordFiles):
             )
         for message in messages:
             others = {key: message.pop(key) for key in list(message) if key not in forms.KEYS}
-            unread.require_no_preference(record.where, others)
+            other_columns.require_no_preference(record.where, others)
             if message.get("weight", 1) not in (0, 1):
                 raise UsageError(
                     f"{record.where}: A message's 'weight' is {message['weight']!r}. Make it 0 or "
                     f"1, or add 'weight' to {owner}.leave_out."
                 )
-            if name := unread.first_with_content(others, read):
+            if name := other_columns.first_with_content(others, read):
                 raise UsageError(
                     f"{record.where}: A message's '{name}' would never reach the model. Move it "
                     f"into the message's 'content', or add '{name}' to {owner}.leave_out."
@@ -219,6 +219,6 @@ def _add(record: Record, role: str, messages: list[Message], value: Any) -> None
         if turn is None:
             messages.insert(0, {"role": role, "content": text})
         elif text.strip() != turn["content"].strip() and not (
-            unread.is_prose(text) and text.strip() in turn["content"]
+            other_columns.is_prose(text) and text.strip() in turn["content"]
         ):
             turn["content"] += f"\n\n{text}"

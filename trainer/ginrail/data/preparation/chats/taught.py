@@ -8,8 +8,8 @@ import numpy as np
 from ginrail.data.formats import cache
 from ginrail.data.preparation.chats import messages
 from ginrail.data.preparation.chats.conversations import ChatFiles
+from ginrail.data.preparation.findings import Findings
 from ginrail.data.preparation.records import Records
-from ginrail.data.preparation.statistics import Findings
 
 TOO_LONG = "too_long"
 
