@@ -141,7 +141,7 @@ def test_a_needle_has_its_length_and_depth_in_any_tokenizer(tmp_path, tokenizer,
     prose = "".join(x for x in prose if not x.isdigit())
     (tmp_path / "hay.txt").write_text(prose)
     kept = {tokenizer.file_name: tokenizer.learn([prose, "The key is."])}
-    data = Needle(str(tmp_path / "hay.txt"), [200, 300], [0, 0.5, 1], 2, "The key is {}.", 64)
+    data = Needle(str(tmp_path / "hay.txt"), [200, 300], [0, 0.5, 1], 2, "The key is {}.")
     data = data.for_model(tokenizer, 64, False)
     items = data.load(kept).train.items
     assert [len(x.answers[0].tokens) - 1 for x in items] == [200] * 6 + [300] * 6

@@ -12,14 +12,22 @@ import pytest
 
 from ginrail import UsageError
 from ginrail.base.direction import subset_in
-from ginrail.data import Characters, HostShard, LabelledText, Mixture, Text
+from ginrail.data import (
+    Arrays,
+    Characters,
+    HostShard,
+    LabelledText,
+    Mixture,
+    PretrainedTokenizer,
+    Text,
+)
 from ginrail.data.datasets.source_names import names_of
 from ginrail.data.loading.batches import evaluation_batches
 from ginrail.data.preparation import prepared
 from ginrail.inference import load
 from ginrail.runs.basis import function_of
 from ginrail.training.held_out import HeldOut
-from support import forms, samples
+from support import forms, samples, tiny_tokenizers
 from support.commands import MICRO, command
 
 PROSE, CODE = (Text(x, 8, tokenizer=Characters(), pack=True) for x in ("prose.jsonl", "code.txt"))
@@ -109,6 +117,25 @@ def test_a_source_s_figure_is_of_the_same_function_and_subset():
     row = {"loss": 1, "source/a/loss": 1, "subset": 8, "w/loss": 1, "w/source/a/loss": 1}
     assert (subset_in(row, "source/a/loss"), subset_in(row, "w/source/a/loss")) == (8, None)
     assert function_of("test/source/a/loss", {}) == "cross_entropy()"
+
+
+def test_shorter_texts_to_classify_are_padded_with_their_tokenizer_s_own_token():
+    theirs, sources, texts = tiny_tokenizers.published(Path("model")), [], set()
+    for name, words in [("short", 1), ("long", 9)]:
+        rows = [(f"{'word ' * words}{n}", n % 2) for n in range(20)]
+        Path(f"{name}.csv").write_text(forms.table(["text", "label"], rows))
+        sources.append(LabelledText(f"{name}.csv", tokenizer=PretrainedTokenizer("model")))
+        texts |= {text for text, _ in rows}
+    splits, shard = Mixture(sources).load(), HostShard(4)
+    batches = next(splits.train.shuffled(shard, 0, 0, 0)), next(splits.eval.in_order(shard, None))
+    # Decoding leaves out the padding, and spells token 0 as '!'.
+    assert {theirs.decode(row) for x, _ in batches for row in x["input"].tolist()} <= texts
+
+
+def test_fractions_stay_where_the_first_source_has_whole_numbers():
+    sources = [Arrays((np.full((2, 1), x), np.zeros(2, int))) for x in (1, 0.5)]
+    features, _ = next(Mixture(sources).load().train.shuffled(HostShard(2), 0, 0, 0))
+    assert sorted(features["input"][:, 0]) == [0.5, 1]
 
 
 @pytest.mark.slow

@@ -1,52 +1,55 @@
 """Benchmarks in files, scored as lm-evaluation-harness scores them."""
 
 import abc
-import ast
-import contextlib
 import json
 import string
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from annotated_types import Ge, Le
 
 from ginrail.base.errors import UsageError
-from ginrail.base.ranges import Count, DataPath
-from ginrail.data.datasets.questions import Answer, Benchmark, Question
+from ginrail.base.ranges import DataPath
+from ginrail.data.datasets.questions import Answer, Benchmark, Contents, Question
 from ginrail.data.formats import files, layout, split_names
 from ginrail.data.formats.records import tables
 from ginrail.data.formats.records.delimited import plain
 from ginrail.data.formats.records.tables import Column, Columns
 from ginrail.data.formats.text_files import TextReader
 from ginrail.data.loading.indexed import fingerprint
+from ginrail.data.preparation import cells
 from ginrail.data.preparation.findings import MOST_UNKNOWN_TARGETS
-from ginrail.data.tokenizers import Bytes, Tokenizer, Vocabulary
+from ginrail.data.tokenizers import Vocabulary
 from ginrail.data.tokenizers.byte_counts import unknown_token
 
-TooLong = Literal["refuse", "cut", "leave_out"]
-Share = Annotated[float, Ge(0), Le(1)]
 # A record's place, and its value for each binding.
 _Record = tuple[str, Mapping[str, Any]]
 # A question as text: its place, its context, its answers, the right one's index and its `about`.
 _Written = tuple[str, str, list[str], int, Any]
 
-_BYTES = Bytes()
 
-
+@dataclass(frozen=True)
 class _InFiles(Benchmark):
-    path: str
-    too_long: TooLong
-    max_unknown: float
-    normalize = None
+    """A benchmark whose questions are records.
+
+    Args:
+        path: a file of records, a folder or a glob.
+        too_long: `'refuse'` longer questions, `'cut'` off their starts as lm-evaluation-harness
+            does, or `'leave_out'`. They are counted.
+        max_unknown: as in `Text`.
+    """
+
+    path: DataPath
+    _: KW_ONLY
+    too_long: Literal["refuse", "cut", "leave_out"] = "refuse"
+    max_unknown: Annotated[float, Ge(0), Le(1)] = MOST_UNKNOWN_TARGETS
 
     @abc.abstractmethod
     def _written(self, reader: TextReader) -> Iterator[_Written]: ...
 
-    def _questions(
-        self, vocabulary: Vocabulary, context: int
-    ) -> tuple[list[Question], str, str, list[str]]:
+    def _contents(self, vocabulary: Vocabulary, context: int) -> Contents:
         reader, name = TextReader.of(self), type(self).__name__
         written = list(self._written(reader))
         if not written:
@@ -70,10 +73,10 @@ class _InFiles(Benchmark):
         contents = json.dumps([changed, [x[1:4] for x in written]]).encode()
         notes = [*reader.notes, *[f"{self.path}: {changed}."] * bool(changed)]
         description = ", ".join(filter(None, [f"{len(items):,} questions", changed]))
-        return items, fingerprint([np.frombuffer(contents, np.uint8)]), description, notes
+        return Contents(items, fingerprint([np.frombuffer(contents, np.uint8)]), description, notes)
 
     def _within(self, items: list[Question], context: int) -> tuple[list[Question], str]:
-        """Those to score, and what was done to make them fit."""
+        """The questions to score, and what was done to make them fit the context."""
 
         def length(item: Question) -> int:
             return max(len(x.tokens) for x in item.answers) - 1
@@ -112,34 +115,20 @@ class MultipleChoice(_InFiles):
     finds the right one likeliest, and `accuracy_norm` how often it does so per character.
 
     Args:
-        path: a file of records, a folder or a glob.
         query_column: the question.
         choices_column: a column with a list of answers, or a list of columns with one each.
         gold_column: the right answer: its index from 0, its letter from A, or its text.
         labels: what `gold_column` calls the answers, if something else, as in `[1, 2]`.
         template: the context, with `{}` for the question, as in `'Question: {}\\nAnswer:'`.
         delimiter: what goes between that and an answer.
-        seq_len: the most tokens that the model reads. By default its context.
-        too_long: `'refuse'` longer questions, `'cut'` off their starts as lm-evaluation-harness
-            does, or `'leave_out'`. They are counted.
-        pack: whether several answers share a row. By default, if the model is known to allow it.
-        tokenizer: the Trainer sets the run's.
-        encoding, max_unknown: as in `Text`.
     """
 
-    path: DataPath
     query_column: Column = "query"
     choices_column: Column | Sequence[Column] = "choices"
     gold_column: Column = "gold"
     labels: Sequence[str | int] | None = None
     template: str = "{}"
     delimiter: str = " "
-    seq_len: Count | None = None
-    too_long: TooLong = "refuse"
-    pack: bool | None = None
-    tokenizer: Tokenizer = _BYTES
-    encoding: str | None = None
-    max_unknown: Share = MOST_UNKNOWN_TARGETS
 
     def _written(self, reader: TextReader) -> Iterator[_Written]:
         if "{}" not in self.template:
@@ -164,7 +153,7 @@ class MultipleChoice(_InFiles):
             yield where, query, [self.delimiter + x for x in texts], gold, list(map(len, texts))
 
     def _golds(self, found: Sequence[tuple[str, str, list[str], Any]]) -> list[int]:
-        """By the one reading that suits all records."""
+        """The right answers' indices, by the one reading of `gold` that suits all records."""
         readings: dict[str, list[int | None]] = {}
         for where, _, texts, gold in found:
             names = {"an index from 0": range(len(texts)), "a letter": string.ascii_uppercase}
@@ -210,23 +199,14 @@ class Continuation(_InFiles):
     often greedy decoding gives the ending, and `perplexity` is per ending, not per token.
 
     Args:
-        path: a file of records, a folder or a glob.
         context_column: what the model is given.
         continuation_column: the ending. With None, it is the context's last word.
         delimiter: what goes between the two. By default a space, unless either has one there.
-        seq_len, too_long, pack, tokenizer, encoding, max_unknown: as in `MultipleChoice`.
     """
 
-    path: DataPath
     context_column: Column = "context"
     continuation_column: Column | None = "continuation"
     delimiter: str | None = None
-    seq_len: Count | None = None
-    too_long: TooLong = "refuse"
-    pack: bool | None = None
-    tokenizer: Tokenizer = _BYTES
-    encoding: str | None = None
-    max_unknown: Share = MOST_UNKNOWN_TARGETS
 
     def _written(self, reader: TextReader) -> Iterator[_Written]:
         columns = {"context_column": self.context_column}
@@ -248,7 +228,7 @@ class Continuation(_InFiles):
 
 
 def columns_at(path: str, usual: Collection[str]) -> set[str]:
-    """Those of the first record, if the path has tables. The `usual` ones tell a header."""
+    """The first record's columns, if the path has tables. The `usual` ones tell a header."""
     file, reader = _tables_at(path)[0], TextReader("")
     if files.ending(file) not in tables.ENDINGS:
         return set()
@@ -271,10 +251,7 @@ def _of_one_split(path: str) -> Sequence[files.File]:
 
 
 def _list_in(where: str, name: Column, value: Any) -> list[Any]:
-    """A table's cell has a list as JSON, or as Python prints one."""
-    for parse in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError, RecursionError, TypeError):
-            value = parse(value) if isinstance(value, str) else value
+    value = cells.parsed(value)
     if not isinstance(value, list) or len(value) < 2:
         part = f"'{name}.text'" if isinstance(value, dict) else "['A', 'B']"
         raise UsageError(

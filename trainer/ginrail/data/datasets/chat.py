@@ -13,6 +13,7 @@ from ginrail.base.patterns import as_list
 from ginrail.base.ranges import Count, DataPath, MayChange
 from ginrail.data.datasets import labels
 from ginrail.data.datasets.mixture import Mixture
+from ginrail.data.datasets.prompts import Prompts
 from ginrail.data.formats import cache
 from ginrail.data.formats.layout import SplitBy
 from ginrail.data.formats.records.tables import Column, Columns
@@ -257,7 +258,9 @@ def within_context(data: Data, context: int) -> Data:
     """The data for a model that takes so many tokens."""
     if isinstance(data, Mixture):
         return replace(data, sources=[within_context(x, context) for x in data.sources])
-    return replace(data, context=context) if isinstance(data, Chat) and not data.seq_len else data
+    if isinstance(data, Chat | Prompts) and not data.seq_len:
+        return replace(data, context=context)
+    return data
 
 
 def _rounded(length: Any) -> int:

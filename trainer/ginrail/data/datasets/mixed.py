@@ -20,9 +20,14 @@ from ginrail.data.loading.sources import HostShard
 
 
 class Mixed(Indexed):
-    """Training is one endless epoch, in which each source goes through its own."""
+    """Training is one endless epoch, in which each source goes through its own.
 
-    def __init__(self, sources: Sequence[Any], weights: Staged[Sequence[float]]) -> None:
+    Narrower sources' inputs are filled up with `padding`, and their other arrays with 0.
+    """
+
+    def __init__(
+        self, sources: Sequence[Any], weights: Staged[Sequence[float]], padding: int
+    ) -> None:
         if not all(
             isinstance(s, Indexed) and not isinstance(s, Synthetic | Mixed) for s in sources
         ):
@@ -31,7 +36,7 @@ class Mixed(Indexed):
                 "crops or flips. Join tf.data sources in a Pipeline."
             )
         self._sources: Sequence[Indexed] = sources
-        self.weights = weights
+        self.weights, self._padding = weights, padding
         lengths = [stages_of(x.lengths) if isinstance(x, Windows) else {} for x in sources]
         if any(len(x) > 1 for x in lengths) and any(x != lengths[0] for x in lengths):
             raise UsageError(
@@ -44,10 +49,8 @@ class Mixed(Indexed):
         can_pad = all(isinstance(source, Padded) for source in sources)
         if any(s != shapes[0] and not (can_pad and s.keys() == shapes[0].keys()) for s in shapes):
             raise UsageError(f"Mixture.sources must give examples of one shape, not {shapes}.")
-        self._blanks = {
-            name: np.zeros(max(shape[name] for shape in shapes), x.dtype)
-            for name, x in firsts[0].items()
-        }
+        self._shapes = {name: max(x[name] for x in shapes) for name in shapes[0]}
+        self._dtypes = {name: np.result_type(*(x[name] for x in firsts)) for name in shapes[0]}
 
     def count(self, training: bool) -> int:
         return sum(source.count(training) for source in self._sources)
@@ -88,9 +91,11 @@ class Mixed(Indexed):
     def _joined(self, groups: Sequence[tuple[np.ndarray, Examples]], length: int = 0) -> Examples:
         count = sum(len(rows) for rows, _ in groups)
         batch = {
-            name: np.zeros((count, *((length,) if length else x.shape)), x.dtype)
-            for name, x in self._blanks.items()
+            name: np.zeros((count, length) if length else (count, *shape), self._dtypes[name])
+            for name, shape in self._shapes.items()
         }
+        if self._padding:
+            batch["input"].fill(self._padding)
         for rows, examples in groups:
             for name, x in _arrays(examples).items():
                 place: Any = rows, *map(slice, x.shape[1:])

@@ -21,6 +21,7 @@ from ginrail.data.loading.sources import Inventory, Side, Source, Splits
 from ginrail.data.preparation import prepared, tokenising
 from ginrail.data.preparation.findings import OneClass
 from ginrail.data.tokenizers import Artifacts, Bytes, PretrainedTokenizer, Tokenizer
+from ginrail.data.tokenizers.interface import special_tokens_of, vocabulary_of
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,10 @@ class Mixture:
             kept |= parts[-1].kept
         if all(getattr(data, "split_by", None) != "position" for data in self.sources):
             parts = _without_overlap(parts)
+        padding = self._padding(kept)
         return Splits(
-            Mixed([part.train for part in parts], self.weights or weights),
-            _together({part.name: part.eval for part in parts}),
+            Mixed([part.train for part in parts], self.weights or weights, padding),
+            _together({part.name: part.eval for part in parts}, padding),
             parts[0].input_name,
             fingerprint(part.fingerprint for part in parts),
             "; ".join(
@@ -71,7 +73,7 @@ class Mixture:
                 for number, part in enumerate(parts, 1)
                 for heading, text in part.details.items()
             },
-            test=_together({part.name: part.test for part in parts}),
+            test=_together({part.name: part.test for part in parts}, padding),
             parts=parts,
             faults=_faults_of(parts),
         )
@@ -85,11 +87,20 @@ class Mixture:
         named = zip(names_of(self.sources, self.names), self.sources, strict=True)
         return {name: located(name, data) for name, data in named}
 
+    def _padding(self, artifacts: Artifacts) -> int:
+        """A classifier finds the end of a text by this token. Other tasks have a mask."""
+        spec = self.spec
+        if spec.task != "text classification" or not isinstance(
+            spec.tokenizer, PretrainedTokenizer
+        ):
+            return 0
+        return special_tokens_of(vocabulary_of(spec.tokenizer, artifacts, "The run")).padding
+
     def _preparable(self) -> dict[str, prepared.Preparable]:
         return {k: x for k, x in self._by_name.items() if isinstance(x, prepared.Preparable)}
 
     def _shared_artifacts(self, artifacts: Artifacts) -> Artifacts:
-        """What the sources are to be read with, once nothing is wrong with them."""
+        """Checks that the sources go together, and gives the vocabulary that all of them use."""
         self._require_one_tokenizer()
         if self.path:
             self._require_prepared()
@@ -137,10 +148,10 @@ class Mixture:
         return {tokenizer.file_name: tokenising.learn(tokenizer, None, digest, lambda: texts)}
 
     def _require_one_tokenizer(self) -> None:
-        """Those of one class share what the first has learnt, whatever their sizes."""
+        """Tokenizers of one kind share the first one's vocabulary, whatever their sizes."""
         found = [x for data in self.sources if (x := spec_of(data).tokenizer)]
         for first, other in itertools.pairwise(found):
-            if _what_it_opens_by(first) != _what_it_opens_by(other):
+            if _kind_of(first) != _kind_of(other):
                 raise UsageError(
                     f"Mixture.sources have two tokenizers, {first} and {other}, so that a token "
                     "would have two meanings. Give them all the same."
@@ -148,8 +159,8 @@ class Mixture:
 
 
 class _HeldOut(Mixed):
-    def __init__(self, sources: Mapping[str, Source]) -> None:
-        super().__init__(list(sources.values()), [1.0] * len(sources))
+    def __init__(self, sources: Mapping[str, Source], padding: int) -> None:
+        super().__init__(list(sources.values()), [1.0] * len(sources), padding)
         self._names = list(sources)
 
     def by_source(self, limit: int | None, is_spread: bool) -> dict[str, Source]:
@@ -219,12 +230,13 @@ def _faults_of(parts: Sequence[Splits]) -> list[str]:
     return [fault for fault in faults if not (has_classes and isinstance(fault, OneClass))]
 
 
-def _together(sources: Mapping[str, Source | None]) -> _HeldOut | None:
+def _together(sources: Mapping[str, Source | None], padding: int) -> _HeldOut | None:
     present = {name: source for name, source in sources.items() if source}
-    return _HeldOut(present) if present else None
+    return _HeldOut(present, padding) if present else None
 
 
-def _what_it_opens_by(tokenizer: Tokenizer) -> tuple[type, Any, bool]:
+def _kind_of(tokenizer: Tokenizer) -> tuple[type, Any, bool]:
+    """Tokenizers that agree in this make the same vocabulary of one learnt file."""
     is_words = getattr(tokenizer, "algorithm", None) == "word"
     return type(tokenizer), getattr(tokenizer, "path", None), is_words
 

@@ -12,15 +12,14 @@ from annotated_types import Ge, Le, MinLen
 from ginrail.base.breakdowns import at_length_and_depth
 from ginrail.base.errors import UsageError
 from ginrail.base.ranges import Count, DataPath
-from ginrail.data.datasets.questions import Answer, Benchmark, Question
+from ginrail.data.datasets.questions import Answer, Benchmark, Contents, Question
 from ginrail.data.formats import files
 from ginrail.data.formats.text_files import TextReader
 from ginrail.data.loading.indexed import fingerprint
-from ginrail.data.tokenizers import Bytes, Tokenizer, Vocabulary
+from ginrail.data.tokenizers import Vocabulary
 from ginrail.data.tokenizers.byte_counts import unknown_token
 from ginrail.data.tokenizers.interface import around_documents, continuation_tokens
 
-_BYTES = Bytes()
 _FILLER = " The river runs to the sea. The hills are far away. Day follows night. So it goes on."
 _KEY_LENGTH = 6
 # For each token of the longest example, so many characters of the files are read.
@@ -38,7 +37,6 @@ class Needle(Benchmark):
         depths: where the fact stands, from 0 at the start to 1 just before the end.
         count: the examples for each length and depth.
         fact: with `{}` for the key. That is six digits, or letters if the tokenizer lacks a digit.
-        seq_len, pack, tokenizer, encoding: as in `MultipleChoice`.
     """
 
     path: DataPath | None = None
@@ -46,16 +44,8 @@ class Needle(Benchmark):
     depths: Annotated[Sequence[Annotated[float, Ge(0), Le(1)]], MinLen(1)] = (0, 0.25, 0.5, 0.75, 1)
     count: Count = 10
     fact: str = "The pass key is {}."
-    seq_len: Count | None = None
-    pack: bool | None = None
-    tokenizer: Tokenizer = _BYTES
-    encoding: str | None = None
 
-    normalize = None
-
-    def _questions(
-        self, vocabulary: Vocabulary, context: int
-    ) -> tuple[list[Question], str, str, list[str]]:
+    def _contents(self, vocabulary: Vocabulary, context: int) -> Contents:
         before, mark, after = self.fact.partition("{}")
         if not mark or not before.strip():
             raise UsageError("Needle.fact needs words and then {}, as in 'The pass key is {}.'")
@@ -83,7 +73,7 @@ class Needle(Benchmark):
             items.append(Question(f"Needle, {cell}", [Answer(tokens, len(key))], about=cell))
         settings = repr([text, list(lengths), list(map(float, self.depths)), self.count, self.fact])
         digest = fingerprint([np.frombuffer(settings.encode(), np.uint8)])
-        return items, digest, f"{len(items):,} planted facts", reader.notes
+        return Contents(items, digest, f"{len(items):,} planted facts", reader.notes)
 
     def _outcomes(
         self, question: Question, log_probs: np.ndarray, is_greedy: np.ndarray

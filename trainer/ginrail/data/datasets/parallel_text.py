@@ -77,14 +77,13 @@ class ParallelText:
         """A sentence as the model is given it. One over `max_len` is refused."""
         return sentences.uncut([*vocabulary.encode(text), END], text, self.max_len, "ParallelText")
 
-    def held_out_pairs(self, test: bool = False) -> list[tuple[str, ...]]:
-        """The sentences to validate on, or else to `test` on, each with its translation."""
+    def held_out_pairs(self) -> list[tuple[str, ...]]:
+        """The sentences to validate on, each with its translation."""
         if prepared.read(self, {}):
             raise UsageError(f"{self.path} has tokens alone. Name the original files.")
         records = self._records()
         pairs = itertools.chain.from_iterable(block.values() for block in records.blocks())
-        side = Side.TEST if test else Side.VALIDATION
-        return list(itertools.compress(pairs, records.sides() == side))
+        return list(itertools.compress(pairs, records.sides() == Side.VALIDATION))
 
     def _records(self) -> Records:
         columns = {"ParallelText.source": self.source, "ParallelText.target": self.target}

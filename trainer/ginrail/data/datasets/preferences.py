@@ -51,7 +51,7 @@ class Preferences(Chat):
 
     def _files(self) -> PairFiles:
         leave_out = tuple(as_list(self.leave_out))
-        return PairFiles(self._named(), TextReader.of(self), leave_out, False, self.plain)
+        return PairFiles(self._named(), TextReader.of(self), leave_out, is_plain=self.plain)
 
     def _widest(self, lengths: np.ndarray, owners: np.ndarray) -> int:
         return int(np.bincount(owners, lengths).max())

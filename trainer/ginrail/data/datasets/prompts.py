@@ -1,16 +1,17 @@
 """Prompts without replies, for a language model that learns from rewards for its own."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ginrail.base.errors import UsageError
+from ginrail.base.ranges import Count, DataPath, MayChange
 from ginrail.data.datasets import labels
-from ginrail.data.datasets.chat import Chat
-from ginrail.data.formats.records.tables import TextRecord, value_in
+from ginrail.data.formats.layout import SplitBy
+from ginrail.data.formats.records.tables import Column, TextRecord
 from ginrail.data.formats.text_files import TextReader
 from ginrail.data.interface import DataSpec
 from ginrail.data.loading import stored_arrays
@@ -18,18 +19,20 @@ from ginrail.data.loading.indexed import Examples, Indexed, fingerprint
 from ginrail.data.loading.padded import Padded
 from ginrail.data.loading.sources import IN_USE, Side, Splits
 from ginrail.data.preparation import prepared
-from ginrail.data.preparation.chats.conversations import LISTS, ChatFiles, prompt_in
+from ginrail.data.preparation.chats.conversations import ChatFiles, prompt_in
 from ginrail.data.preparation.chats.encoding import texts_in
 from ginrail.data.preparation.chats.prompts import Request
+from ginrail.data.preparation.chats.taught import note_empty_turns
 from ginrail.data.preparation.prepared import Prepared
 from ginrail.data.preparation.records import Records, Sequences
-from ginrail.data.tokenizers import Artifacts, Vocabulary, special_tokens_of
+from ginrail.data.tokenizers import Artifacts, Bytes, Tokenizer, Vocabulary, special_tokens_of
 
+_BYTES = Bytes()
 _BUCKETS, _WIDTH_MULTIPLE = [2**n for n in range(6, 25)], 8
 
 
 @dataclass(frozen=True)
-class Prompts(Chat):
+class Prompts:
     """Records with a prompt each, for `GRPO`, whose reward gets the whole record.
 
     The prompt is a text or messages in `prompt`, `instruction` or `question`, or a chat in
@@ -45,18 +48,28 @@ class Prompts(Chat):
         plain: whether a bare text is continued as it is, and not made a turn in the chat template.
     """
 
-    # Those of Chat's options that have no meaning here.
-    pack: bool = field(default=False, init=False, repr=False)
-    messages_column: None = field(default=None, init=False, repr=False)
-    completion_column: None = field(default=None, init=False, repr=False)
-    context_column: None = field(default=None, init=False, repr=False)
-    verdict_column: None = field(default=None, init=False, repr=False)
-    leave_out: Any = field(default=(), init=False, repr=False)
-    reading: Any = field(default="whole", init=False, repr=False)
+    path: DataPath
+    seq_len: Count | None = 1024
+    tokenizer: Tokenizer = _BYTES
+    eval_split: str | None = None
+    length_buckets: Sequence[Count] | None = None
+    prompt_column: Column | None = None
+    encoding: MayChange[str | None] = None
+    context: Count = 1024
+    normalize: bool | None = None
+    split_by: SplitBy = "content"
+    plain: bool = False
 
     @property
     def spec(self) -> DataSpec:
-        return replace(super().spec, inputs=("prompt",), blank_batch=None)
+        return DataSpec(
+            "language modelling",
+            self.tokenizer,
+            self._limit,
+            ("prompt",),
+            is_chat=not self.plain,
+            is_plain=self.plain,
+        )
 
     def load(self, kept: Artifacts | None = None) -> Splits:
         data = prepared.read_or_make(self, kept or {})
@@ -89,9 +102,15 @@ class Prompts(Chat):
         )
         return data.splits(self.path, (train, validation, whole, test), "prompt", "tokens", source)
 
+    @property
+    def _limit(self) -> int:
+        return self.seq_len or self.context
+
     def _to_arrays(self, artifacts: Artifacts) -> Prepared:
-        records = Records.of(self, _PromptFiles(self._named(), TextReader.of(self), (), False))
+        named = {} if self.prompt_column is None else {"Prompts.prompt_column": self.prompt_column}
+        records = Records.of(self, _PromptFiles(named, TextReader.of(self)))
         sides, findings = records.sides(), records.findings()
+        note_empty_turns(findings, records)
         trained = records.trained(self.tokenizer, artifacts, sides != Side.TRAIN, texts_in)
         entry = records.tokenised(trained, _Encode(trained.dtype, self.plain))
         arrays = entry.loaded("tokens")
@@ -121,13 +140,11 @@ class _PromptFiles(ChatFiles):
     """Gives two texts in JSON: what there is to reply to, and the record."""
 
     FEATURES = "prompt", "answer"
+    # The model is given the prompt alone, whatever else tells its records apart.
+    HAS_OPEN_QUESTIONS = False
 
     def _as_text(self, where: str, columns: Mapping[str, Any]) -> TextRecord:
-        asked = dict(columns)
-        for binding, name in self.columns.items():
-            asked = {k: x for k, x in asked.items() if k.strip().lower() not in ("prompt", *LISTS)}
-            asked["prompt"] = value_in(where, columns, binding, name)
-        conversation, is_chat = prompt_in(where, asked)
+        conversation, is_chat = prompt_in(where, columns, self.columns)
         for message in conversation["messages"]:
             message["content"] = self.reader.tidied(message["content"])
         parts = conversation | {"is_chat": is_chat}, dict(columns)

@@ -8,18 +8,22 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ginrail.base.errors import UsageError
+from ginrail.base.ranges import Count
 from ginrail.data.datasets import labels
 from ginrail.data.interface import DataSpec
 from ginrail.data.loading.indexed import Examples, Indexed, spread_indices
 from ginrail.data.loading.sources import Splits
 from ginrail.data.tokenizers import (
     Artifacts,
+    Bytes,
     PretrainedTokenizer,
     Tokenizer,
     Vocabulary,
     vocabulary_for,
 )
 from ginrail.data.tokenizers.interface import prompt_tokens, special_tokens_of, vocabulary_of
+
+_BYTES = Bytes()
 
 
 class Answer(NamedTuple):
@@ -48,12 +52,31 @@ class Question(NamedTuple):
     about: Any = None
 
 
-class Benchmark(abc.ABC):
-    """A data set with figures of its own, which is never trained on."""
+class Contents(NamedTuple):
+    questions: list[Question]
+    fingerprint: str
+    description: str
+    notes: list[str]
 
-    tokenizer: Tokenizer
-    seq_len: int | None
-    pack: bool | None
+
+@dataclass(frozen=True, kw_only=True)
+class Benchmark(abc.ABC):
+    """A data set with figures of its own, which is never trained on.
+
+    Args:
+        seq_len: the most tokens that the model reads. By default its context.
+        pack: whether several answers share a row. By default, if the model is known to allow it.
+        tokenizer: the Trainer sets the run's.
+        encoding: as in `Text`.
+    """
+
+    seq_len: Count | None = None
+    pack: bool | None = None
+    tokenizer: Tokenizer = _BYTES
+    encoding: str | None = None
+
+    # For a TextReader: it follows the tokenizer.
+    normalize = None
 
     @property
     def spec(self) -> DataSpec:
@@ -61,9 +84,8 @@ class Benchmark(abc.ABC):
         return DataSpec("language modelling", self.tokenizer, self.seq_len, inputs)
 
     def for_model(self, tokenizer: Tokenizer, context: int, can_pack: bool) -> Self:
-        own: Any = self
         pack = can_pack if self.pack is None else self.pack
-        return replace(own, tokenizer=tokenizer, seq_len=self.seq_len or context, pack=pack)
+        return replace(self, tokenizer=tokenizer, seq_len=self.seq_len or context, pack=pack)
 
     def load(self, kept: Artifacts | None = None) -> Splits:
         if self.seq_len is None:
@@ -71,25 +93,28 @@ class Benchmark(abc.ABC):
         if isinstance(self.tokenizer, PretrainedTokenizer):  # It needs no text to learn from.
             _, kept = vocabulary_for(self.tokenizer, kept or {}, lambda: self.tokenizer.learn([]))
         vocabulary = vocabulary_of(self.tokenizer, kept or {}, "The run")
-        items, digest, description, notes = self._questions(vocabulary, self.seq_len)
-        source = Questions(self, items)
+        items, digest, description, notes = self._contents(vocabulary, self.seq_len)
         highest = np.array([max(x.tokens.max() for x in item.answers) for item in items])
-        extents = [labels.extent(highest, lambda index: items[index].where, "token")]
-        inputs = self.spec.inputs if self.pack else "input"
-        given: dict[str, Any] = {"kept": kept or {}, "extents": extents, "notes": notes}
-        return Splits(source, None, inputs, digest, description, unit="tokens", **given)
+        return Splits(
+            Questions(self, items),
+            None,
+            self.spec.inputs if self.pack else "input",
+            digest,
+            description,
+            unit="tokens",
+            kept=kept or {},
+            extents=[labels.extent(highest, lambda index: items[index].where, "token")],
+            notes=notes,
+        )
 
     @abc.abstractmethod
-    def _questions(
-        self, vocabulary: Vocabulary, context: int
-    ) -> tuple[list[Question], str, str, list[str]]:
-        """With their fingerprint, their description and any notes."""
+    def _contents(self, vocabulary: Vocabulary, context: int) -> Contents: ...
 
     @abc.abstractmethod
     def _outcomes(
         self, question: Question, log_probs: np.ndarray, is_greedy: np.ndarray
     ) -> dict[str, float]:
-        """Given those of each answer. A figure is the mean over the questions that have it."""
+        """From its answers' scores. A figure is the mean over the questions that have it."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +136,7 @@ class Questions(Indexed):
         return list(self.figures(*np.zeros((2, len(self.answers)))))
 
     def figures(self, log_probs: np.ndarray, is_greedy: np.ndarray) -> dict[str, float]:
-        """Given those of all `answers`. The loss is in nats for each token of the right ones."""
+        """From the scores of all `answers`. The loss is in nats per token of the right ones."""
         edges = np.cumsum([0, *(len(item.answers) for item in self.items)])
         outcomes: dict[str, list[float]] = {}
         for item, own in zip(self.items, map(slice, edges, edges[1:]), strict=True):

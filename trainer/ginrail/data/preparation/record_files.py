@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from ginrail.base.errors import UsageError
 from ginrail.data.formats import class_folders, files, layout, tfds
@@ -22,6 +22,9 @@ Read = Callable[[], Iterator[TextRecord]]
 @dataclass
 class RecordFiles:
     """Tables, with these columns. Its `repr` tells the cache how they are read."""
+
+    # Whether records that ask the same may be split up, if they have many different answers.
+    HAS_OPEN_QUESTIONS: ClassVar[bool] = True
 
     columns: Columns
     reader: TextReader = field(repr=False)

@@ -75,6 +75,7 @@ class Records:
     division: layout.Division | None
     notes: list[str]
     split_by: layout.SplitBy
+    has_open_questions: bool
     # By default, a record's first text.
     asked: Asked | None = None
 
@@ -109,7 +110,7 @@ class Records:
             notes.append(f"{names[side]} has no answers to score, so there are no test/ figures.")
             division = division and division._replace(test=())
         notes = list(dict.fromkeys([*notes, *reader.notes, *entry.notes]))
-        return cls(entry, reads, origin, division, notes, data.split_by)
+        return cls(entry, reads, origin, division, notes, data.split_by, source.HAS_OPEN_QUESTIONS)
 
     def __len__(self) -> int:
         return len(self.entry.arrays["ends"])
@@ -135,6 +136,8 @@ class Records:
                 draft.append("all", splitting.keys_of(map("\0".join, values)))
 
         found = cache.cached(("keys", bool(self.asked)), None, build, self.entry).loaded()
+        if not self.has_open_questions:
+            return found["asked"]
         return splitting.unless_open(found["asked"], found["all"])
 
     def sides(self, classes: np.ndarray | None = None) -> np.ndarray:

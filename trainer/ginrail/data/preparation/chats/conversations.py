@@ -11,6 +11,7 @@ from ginrail.data.formats import tfds
 from ginrail.data.formats.files import File
 from ginrail.data.formats.records import tables
 from ginrail.data.formats.records.tables import Columns, TextRecord, as_text, value_in
+from ginrail.data.preparation import cells
 from ginrail.data.preparation.chats import messages as forms
 from ginrail.data.preparation.chats import other_columns
 from ginrail.data.preparation.chats.parts import REASONING, Conversation, Message, unscored
@@ -24,7 +25,8 @@ MESSAGES, PROMPT, COMPLETION, CONTEXT, VERDICT = (
 LISTS = "messages", "conversations", "conversation"
 PROMPTS = "prompt", "instruction", "question", "query", "input"
 _COMPLETIONS = "completion", "output", "response", "answer"
-_CONTEXTS, _SYSTEMS = ("input", "context"), ("system", "system_prompt", "system_message")
+_CONTEXTS = "input", "context"
+_SYSTEMS = "system", "system_prompt", "system prompt", "system_message", "system message"
 _TOOLS, _HISTORY = ("tools", "functions"), "history"
 _USUAL = [*LISTS, *PROMPTS, *_COMPLETIONS, *_CONTEXTS, *_SYSTEMS, *_TOOLS, _HISTORY]
 PROMPT_COLUMNS = *LISTS, *PROMPTS, "text"
@@ -49,12 +51,15 @@ class Record:
         self.unread = {name: x for name, x in plain.items() if name not in self.taken}
 
     def first(self, binding: str, *usual: str) -> Any:
+        """Takes the column that is bound, or else the first of the `usual` ones that it has."""
         if binding in self.bound:
             return self.bound[binding]
         return next((self.unread.pop(name) for name in usual if name in self.unread), None)
 
     def every(self, *names: str) -> list[Any]:
-        return [x for name in names if (x := self.first(name, name)) not in (None, "", [])]
+        """Takes all of these that aren't blank."""
+        found = (self.first(name, name) for name in names)
+        return [x for x in found if x not in (None, []) and str(x).strip()]
 
 
 @dataclass
@@ -63,8 +68,8 @@ class ChatFiles(RecordFiles):
 
     FEATURES: ClassVar[tuple[str, ...]] = "prompt", "completion"
 
-    leave_out: tuple[str, ...]
-    is_lenient: bool
+    leave_out: tuple[str, ...] = ()
+    is_lenient: bool = False
 
     def in_file(self, file: File) -> Iterator[TextRecord]:
         usual = [*_USUAL, *self.FEATURES]
@@ -130,11 +135,16 @@ class ChatFiles(RecordFiles):
                 "Give 'messages', 'conversations', 'prompt' and 'completion', or 'instruction' and "
                 f"'output'; or set Chat.{MESSAGES}, or Chat.{PROMPT} and Chat.{COMPLETION}."
             )
+        if not self.is_lenient:
+            prompt = forms.text_or_messages(record.where, prompt)
+            if isinstance(prompt, list):  # Otherwise a reply in JSON is what was asked for.
+                completion = forms.text_or_messages(record.where, completion)
         # A prompt that is a conversation has replies of its own, which aren't to be learnt.
         asked = unscored(forms.turns_in(record.where, "user", prompt))
         return asked + forms.turns_in(record.where, "assistant", completion)
 
     def _leniently(self, record: Record) -> Conversation:
+        """As stored runs of older formats read it."""
         has_prompt = PROMPT in record.bound or "prompt" in record.unread
         has_list = not self.columns and record.unread.keys() & LISTS[:2]
         record.unread.pop(LISTS[2], None)
@@ -144,7 +154,7 @@ class ChatFiles(RecordFiles):
             messages[0]["content"] += f"\n\n{as_text(record.where, 'input', more)}"
         if record.unread.get("system") and not any(x["role"] == "system" for x in messages):
             messages = forms.turns_in(record.where, "system", record.unread["system"]) + messages
-        tools = forms.parsed(record.unread.get("tools"))
+        tools = cells.from_json(record.unread.get("tools"))
         return {"messages": messages} | ({"tools": tools} if tools and type(tools) is list else {})
 
     def _require_read(self, record: Record, messages: list[Message]) -> None:
@@ -171,11 +181,12 @@ class ChatFiles(RecordFiles):
                 )
 
 
-def prompt_in(where: str, columns: Mapping[str, Any]) -> tuple[Conversation, bool]:
+def prompt_in(where: str, columns: Mapping[str, Any], named: Columns) -> tuple[Conversation, bool]:
     """What there is to reply to, and whether it is more than one bare text."""
-    record = Record(where, columns, {}, set())
-    listed = record.first(MESSAGES, *LISTS)
+    record = Record(where, columns, named, set())
+    listed = None if PROMPT in record.bound else record.first(MESSAGES, *LISTS)
     given = record.first(PROMPT, *PROMPT_COLUMNS) if listed is None else listed
+    given = forms.text_or_messages(where, given)
     if given is None:
         raise UsageError(
             f"{where}: There is no prompt among: {', '.join(record.names[:12])}. Give a text in "

@@ -1,10 +1,12 @@
 """Messages in any of the published forms, as transformers' templates expect them."""
 
 import json
+import re
 from typing import Any
 
 from ginrail.base.errors import UsageError
 from ginrail.data.formats.records.tables import as_text
+from ginrail.data.preparation import cells
 from ginrail.data.preparation.chats.parts import END_OF_REASONING, KINDS, REASONING, Message
 
 # All that a template is asked to write, or that only ties a result to its call.
@@ -15,6 +17,31 @@ _ROLES = {"human": "user"} | dict.fromkeys(["gpt", "chatgpt", "model", "bot"], "
 _ROLES |= dict.fromkeys(["observation", "function", "function_response"], "tool")
 _CALLING_ROLES = "function_call", "tool_call"
 _KNOWN_ROLES = "system", "developer", "user", "assistant", "tool", "ipython", *_CALLING_ROLES
+# How a list of messages begins, even if it is cut short, or has no commas as NumPy prints it.
+_START_OF_LIST = re.compile(
+    r"""\s*\[\s*\{\s*(["'](content|value)["']:.*?)?"""
+    r"""["'](role|from)["']:\s*["'](system|user|assistant|human|gpt)["']""",
+    re.DOTALL,
+)
+_TEXT_AFTER_LIST = re.compile(r"\}\s*\]\s*\S")
+
+
+def text_or_messages(where: str, value: Any) -> Any:
+    """The messages that a table's cell spells out, as a list. Other texts stay, even in JSON."""
+    found = cells.parsed(value)
+    listed = [found] if isinstance(found, dict) else found
+    if isinstance(listed, list) and listed and all(map(_is_message, listed)):
+        return listed
+    if (
+        isinstance(found, str)
+        and _START_OF_LIST.match(found)
+        and not _TEXT_AFTER_LIST.search(found)
+    ):
+        raise UsageError(
+            f"{where}: The messages {found[:40]!r} aren't valid JSON. They may be cut short, or "
+            "lack the commas between them. Save the data as JSON Lines or Parquet."
+        )
+    return value
 
 
 def turns_in(where: str, role: str, value: Any) -> list[Message]:
@@ -25,7 +52,7 @@ def turns_in(where: str, role: str, value: Any) -> list[Message]:
 
 
 def messages_in(where: str, value: Any) -> list[Message]:
-    listed = parsed(value)
+    listed = cells.parsed(value)
     if not isinstance(listed, list) or not all(isinstance(x, dict) for x in listed):
         raise UsageError(
             f"{where}: The conversation is {str(value)[:40]!r}. Give a list, in JSON, of messages "
@@ -36,7 +63,7 @@ def messages_in(where: str, value: Any) -> list[Message]:
 
 def history_in(where: str, value: Any) -> list[Message]:
     """Earlier turns, as pairs of a prompt and its reply, or as messages."""
-    listed = parsed(value)
+    listed = cells.parsed(value)
     if isinstance(listed, list) and all(isinstance(x, list) and len(x) == 2 for x in listed):
         listed = [
             {"role": role, "content": text}
@@ -82,7 +109,7 @@ def without(messages: list[Message], names: set[str]) -> list[Message]:
 
 
 def tools_in(where: str, value: Any) -> list[Message]:
-    tools = _listed(value)
+    tools = _listed(cells.parsed(value))
     if not all(isinstance(x, dict) and isinstance(x.get("function", x), dict) for x in tools):
         raise UsageError(
             f"{where}: The tools are {str(value)[:40]!r}. Give a list, in JSON, of their schemas."
@@ -96,12 +123,11 @@ def is_empty(message: Message) -> bool:
     return needs_text and not message["content"].strip()
 
 
-def parsed(value: Any) -> Any:
-    """A CSV file holds a list as JSON, and so do many a call's arguments."""
-    try:
-        return json.loads(value, strict=False) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return value
+def _is_message(item: Any) -> bool:
+    keys = item.keys() if isinstance(item, dict) else set()
+    return bool(
+        keys & {"role", "from"} and keys & {"content", "value", "tool_calls", "function_call"}
+    )
 
 
 def _message(where: str, item: Message) -> Message:
@@ -135,8 +161,8 @@ def _is_text(part: Any) -> bool:
 
 
 def _call(where: str, value: Any) -> Message:
-    call = parsed(value)
-    function = parsed(call.get("function", call)) if isinstance(call, dict) else None
+    call = cells.from_json(value)
+    function = cells.from_json(call.get("function", call)) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not function.get("name"):
         raise UsageError(
             f"{where}: The call of a tool is {str(value)[:40]!r}. Give it, in JSON, a 'name' and "
@@ -144,7 +170,7 @@ def _call(where: str, value: Any) -> Message:
         )
     rest = {key: x for key, x in function.items() if key not in ("name", "id", "type")}
     given = next((rest[x] for x in ("arguments", "parameters", "args") if x in rest), rest) or {}
-    arguments = parsed(given)
+    arguments = cells.from_json(given)
     if not isinstance(arguments, dict):  # Such as code for an interpreter.
         arguments = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
     number = {"id": call["id"]} if call.get("id") else {}
@@ -153,5 +179,7 @@ def _call(where: str, value: Any) -> Message:
 
 
 def _listed(value: Any) -> list[Any]:
-    found = parsed(value)
-    return list(map(parsed, found)) if isinstance(found, list) else [found] if found else []
+    found = cells.from_json(value)
+    return (
+        list(map(cells.from_json, found)) if isinstance(found, list) else [found] if found else []
+    )

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ginrail.base.errors import UsageError
-from ginrail.data.preparation.chats.messages import parsed
+from ginrail.data.preparation import cells
 
 # By the last word of a name.
 _DESCRIBING = re.compile(
@@ -32,7 +32,7 @@ def is_bad(verdict: Any) -> bool:
 def require_no_preference(where: str, unread: Mapping[str, Any]) -> None:
     """Every reply is taught as the right one, so none may be marked as wrong."""
     if "chosen" in unread and "rejected" in unread:
-        chosen = parsed(unread["chosen"])
+        chosen = cells.parsed(unread["chosen"])
         has_turns = isinstance(chosen, list) and len(chosen) > 1
         raise UsageError(
             f"{where}: The columns 'chosen' and 'rejected' hold a preference, which Chat can't "
@@ -60,7 +60,7 @@ def first_with_content(unread: Mapping[str, Any], read: Sequence[str]) -> str | 
     paragraphs = [" ".join(x.split()) for text in read for x in text.split("\n\n")]
     for name in names:
         is_named = _CONTENT.fullmatch(name.lower())
-        for text in (" ".join(x.split()) for x in _texts_in(parsed(unread[name]))):
+        for text in (" ".join(x.split()) for x in _texts_in(cells.parsed(unread[name]))):
             has_content = is_named or (is_prose(text) and not all(x in text for x in paragraphs))
             if has_content and not any(text in x for x in known):
                 return name

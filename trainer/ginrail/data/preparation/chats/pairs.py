@@ -15,7 +15,7 @@ from ginrail.data.preparation.chats.parts import Conversation, Message, unscored
 
 SIDES = "chosen", "rejected"
 # How Anthropic's HH data begins each turn.
-_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):[ ]?")
+_SPEAKER = re.compile(r"(?:^\s*|\r?\n\r?\n)(Human|Assistant):[ ]?")
 
 
 @dataclass
@@ -23,8 +23,10 @@ class PairFiles(ChatFiles):
     """A conversation's `messages` are the chosen ones, and it has the `rejected` beside them."""
 
     FEATURES = "prompt", *SIDES
+    # However many pairs a prompt has, they are made of the same few replies.
+    HAS_OPEN_QUESTIONS = False
 
-    is_plain: bool
+    is_plain: bool = False
 
     def _conversation(self, where: str, columns: Mapping[str, Any]) -> Conversation:
         record = Record(where, columns, self.columns, self._left_out)
@@ -53,24 +55,32 @@ class PairFiles(ChatFiles):
                 "Preferences.rejected_column."
             )
         sides = [self._turns_in(record.where, "assistant", x) for x in given]
-        if all(x[:1] and x[0]["role"] in ("user", "system", "developer") for x in sides):
+        are_whole = [bool(x) and x[0]["role"] in ("user", "system", "developer") for x in sides]
+        if all(are_whole):
             if PROMPT in record.bound:  # It must then be a copy.
                 record.unread["prompt"] = record.bound[PROMPT]
-        elif (prompt := record.first(PROMPT, *LISTS, *PROMPTS)) is not None:
-            asked = self._turns_in(record.where, "user", prompt)
-            # A prompt in HH's form ends where the reply begins.
-            asked = asked[:-1] if asked[-1:] == [{"role": "assistant", "content": ""}] else asked
-            return [asked, *sides]
-        else:
+            starts = [list(map(repr, x[:-1])) for x in sides]
+            shared = len(os.path.commonprefix(starts))  # noqa: RUF071
+            return [sides[0][:shared], *(x[shared:] for x in sides)]
+        if any(are_whole):
+            raise UsageError(
+                f"{record.where}: Only '{SIDES[are_whole.index(True)]}' begins with a prompt. Give "
+                "both as replies, or both as whole conversations."
+            )
+        if (prompt := record.first(PROMPT, *LISTS, *PROMPTS)) is None:
             return self._continuations(record.where, given)
-        shared = len(os.path.commonprefix([list(map(repr, x[:-1])) for x in sides]))  # noqa: RUF071
-        return [sides[0][:shared], *(x[shared:] for x in sides)]
+        asked = self._turns_in(record.where, "user", prompt)
+        if asked and asked[-1]["role"] == "assistant" and forms.is_empty(asked[-1]):
+            # A prompt in HH's form ends with 'Assistant:', and a reply begins with the space.
+            asked.pop()
+            for reply in (x[0] for x in sides if x):
+                reply["content"] = reply["content"].removeprefix(" ")
+        return [asked, *sides]
 
     def _turns_in(self, where: str, role: str, value: Any) -> list[Message]:
-        listed = forms.parsed(value)
-        listed = [listed] if isinstance(listed, dict) else listed
-        if isinstance(value, list | dict) or _are_messages(listed):
-            return forms.messages_in(where, listed)
+        value = forms.text_or_messages(where, value)
+        if isinstance(value, list | dict):
+            return forms.messages_in(where, value)
         before, *parts = _SPEAKER.split(text := as_text(where, role, value))
         if self.is_plain or before or parts[:1] != ["Human"]:
             return [{"role": role, "content": text}]
@@ -86,9 +96,3 @@ class PairFiles(ChatFiles):
         start = max(0, os.path.commonprefix(texts).rfind(" "))  # noqa: RUF071
         replies = ([{"role": "assistant", "content": x[start:]}] for x in texts)
         return [[{"role": "user", "content": texts[0][:start]}], *replies]
-
-
-def _are_messages(value: Any) -> bool:
-    """As a CSV file holds them. A reply may be JSON too."""
-    items = value if isinstance(value, list) and value else [None]
-    return all(isinstance(x, dict) and x.keys() & {"role", "from"} for x in items)

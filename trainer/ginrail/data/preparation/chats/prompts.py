@@ -33,14 +33,15 @@ class Request:
     def of(cls, prompt: Any, where: str, tools: Sequence[Any] = ()) -> "Request":
         """It is offered these `tools` if it has none."""
         if isinstance(prompt, str):
-            prompt = {"prompt": prompt}
+            turns = [{"role": "user", "content": tables.as_text(where, "prompt", prompt)}]
+            prompt = cls(where, {"prompt": prompt}, {"messages": turns}, False)
         if isinstance(prompt, list | tuple):
             prompt = record = {"messages": list(prompt)}
             # Bare turns are taken as they are, since a template may have roles of its own.
             if record["messages"] and all(map(_is_bare, record["messages"])):
                 prompt = cls(where, record, record, True)
         if isinstance(prompt, Mapping):
-            prompt = cls(where, prompt, *prompt_in(where, prompt))
+            prompt = cls(where, prompt, *prompt_in(where, prompt, {}))
         if not isinstance(prompt, Request):
             raise UsageError(f"{where} is {str(prompt)[:40]}. Give a text, messages or a record.")
         if not tools:

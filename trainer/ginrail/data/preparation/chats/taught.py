@@ -22,13 +22,15 @@ def taught(
     limit: int,
     findings: Findings,
 ) -> tuple[np.ndarray, str]:
-    """Which records are, and for the summary, how many are too long.
+    """Which records can be taught, and a phrase for the summary that counts those too long.
 
     `arrays` are those of `Encode`, and `owners` has the record of each sequence in them.
     """
     is_long, is_scored = (np.bincount(owners, arrays[x]) > 0 for x in ("is_cut", "is_scored"))
     findings.lengths(arrays["uncut"])
-    _count_empty(findings, records, ~is_scored & ~is_long)
+    if count := int((~is_scored & ~is_long).sum()):
+        findings.notes.append(f"{count:,} conversations have no reply to teach, and are left out.")
+    note_empty_turns(findings, records)
     if not (count := int(is_long.sum())):
         return is_scored, ""
     if source.is_lenient:
@@ -50,18 +52,20 @@ def taught(
     return is_scored & ~is_long, f", leaving out {count:,} of over {limit:,} tokens"
 
 
-def _count_empty(findings: Findings, records: Records, has_no_reply: np.ndarray) -> None:
+def note_empty_turns(findings: Findings, records: Records) -> None:
+    def has_empty(conversation: dict[str, Any]) -> bool:
+        turns = conversation["messages"] + conversation.get("rejected", [])
+        return any(map(messages.is_empty, turns))
+
     def find() -> dict[str, Any]:
         found = [
             index
             for block in records.blocks()
-            for index, (text,) in enumerate(block.values(), block.first)
-            if any(map(messages.is_empty, json.loads(text)["messages"]))
+            for index, values in enumerate(block.values(), block.first)
+            if has_empty(json.loads(values[0]))
         ]
         return {"count": len(found), "first": records.where(found[0])} if found else {}
 
-    if count := int(has_no_reply.sum()):
-        findings.notes.append(f"{count:,} conversations have no reply to teach, and are left out.")
     # Apart from tokenising, since every array of that goes into the data's fingerprint.
     if empty := cache.cached_facts("empty turns", None, find, records.entry):
         findings.notes.append(
