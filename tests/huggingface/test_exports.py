@@ -2,8 +2,10 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -11,14 +13,20 @@ import safetensors.numpy
 
 from ginrail import RunFailure, UsageError
 from ginrail.config.runs import config_of
+from ginrail.core import transform
 from ginrail.huggingface import exporting
+from ginrail.huggingface.exporting_adapters import adapter_files
+from ginrail.huggingface.families import model_of
 from ginrail.inference import load
+from ginrail.layers import Rotary, lora
 from ginrail.runs import base_models
+from ginrail.runs.base_models import BaseModel
 from ginrail.runs.export_folder import exporting_to
 from ginrail.runs.folder import RunFolder
 from support import tiny_tokenizers
+from support.checks import KEY, random_like
 from support.commands import command
-from support.pretrained import tensors, write_chats, write_llama
+from support.pretrained import CONFIG, tensors, write_chats, write_llama
 
 
 @pytest.fixture(autouse=True)
@@ -102,14 +110,31 @@ def test_weights_have_the_base_s_type_unless_another_is_chosen(monkeypatch, flag
         assert found.dtype == dtype and np.array_equal(found, x.astype(dtype))
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_an_update_too_small_for_the_base_s_type_survives_on_average(dtype):
+@pytest.mark.parametrize(
+    ("base", "dtype"), [("bfloat16", "bfloat16"), ("float16", "float16"), ("bfloat16", "float16")]
+)
+def test_an_update_too_small_for_the_base_s_type_survives_on_average(base, dtype):
     update, key = 2e-4, "model.embed_tokens.weight"
     tuned = tensors() | {key: np.full_like(tensors()[key], -1 - update)}
-    load(write_llama(Path("base"), tuned, torch_dtype=dtype)).export("out", "hf")
+    load(write_llama(Path("base"), tuned, torch_dtype=base)).export("out", "hf", dtype=dtype)
     found = np.float64(safetensors.numpy.load_file("out/model.safetensors")[key])
     assert set(found.flat) == {-1, -1 - ml_dtypes.finfo(dtype).eps}
     assert found.mean() + 1 == pytest.approx(-update, rel=0.3)
+
+
+@pytest.mark.parametrize("change", [{"rotary": Rotary(1e6)}, {"activation": "relu"}])
+def test_an_adapter_alone_is_refused_if_the_run_changed_its_base_s_architecture(change):
+    base, model = BaseModel("hf:/base", "hf:/base", CONFIG), model_of("base", CONFIG)
+
+    def adapted(tokens):
+        lora.install(lora.LoRA("blocks", rank=1), ())
+        return model(tokens)
+
+    shapes = jax.eval_shape(transform(adapted).init, KEY, np.zeros((1, 1), np.int32))
+    variables = replace(shapes, params=random_like(shapes.params))
+    assert "adapter_config.json" in adapter_files(model, variables, base, False, "float32")
+    with pytest.raises(UsageError, match=f"here DecoderLM.{min(change)} is .* the whole model"):
+        adapter_files(replace(model, **change), variables, base, False, "float32")
 
 
 def test_an_export_that_stopped_doesn_t_open_and_is_finished_in_any_form():

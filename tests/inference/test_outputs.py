@@ -9,11 +9,13 @@ import pytest
 from PIL import Image
 
 from ginrail import RunFailure
+from ginrail.config import load_config
 from ginrail.data.tokenizers import chat_tokens, prompt_tokens
-from ginrail.inference import load
+from ginrail.inference import TrainedModel, load
 from ginrail.runs import exported
+from ginrail.training import Trainer
 from support.checks import assert_close
-from support.commands import command
+from support.commands import CASES, command
 from support.pretrained import write_llama
 
 EXPORT = Path(__file__).parents[1] / "stored/1/export"
@@ -55,6 +57,17 @@ def test_an_export_that_failed_is_finished_unless_other_files_have_come(monkeypa
     assert_close(load("lr[0.01]").variables.params, model.variables.params, 0)
     assert not list(Path("lr[0.01]").glob(".*"))
     command("export", "run[2]", "--output=lr[0.01]", status=2)
+
+
+@pytest.mark.slow
+def test_an_export_straight_from_a_trainer_keeps_its_adapters():
+    bindings = ["Trainer.lora=@LoRA()", "Trainer.steps=2", "Adam.learning_rate=0.3"]
+    load_config(CASES / "micro.gin", bindings, str(CASES / "prose.txt"))
+    trainer, tokens = Trainer(output_dir="run"), np.arange(8, dtype=np.int32)[None]
+    trainer.train()
+    model = TrainedModel(trainer)
+    model.export("export")
+    assert_close(load("export").predict(tokens), model.predict(tokens), 1e-5)
 
 
 def test_an_export_for_transformers_goes_into_and_out_of_any_folder(tmp_path):

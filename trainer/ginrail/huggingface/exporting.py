@@ -61,7 +61,8 @@ def model_files(
         shapes[_SCORE], others = params[_SCORE], {}
         config |= _classifier_config(family, model.n_classes, class_names, special)
     # The nearest value to a tuned weight is mostly the base's own, which would undo the tuning.
-    at_random = base is not None and base.dtype == dtype
+    # float16 can hold a bfloat16 base's values too.
+    at_random = base is not None and base.dtype in (dtype, "bfloat16")
     weights = _weight_files(family, shapes, replace(variables, params=params), dtype, at_random)
     return weights | others | {bundle.MODEL: as_json(config)}
 

@@ -11,11 +11,12 @@ from ginrail.core import Variables
 from ginrail.huggingface import peft
 from ginrail.huggingface.exporting import METADATA, Files, as_json, rounded
 from ginrail.huggingface.families import GPT2, Family, family_of, model_of
-from ginrail.huggingface.fitting import fitting_family
+from ginrail.huggingface.importing import differences
 from ginrail.layers import lora
 from ginrail.runs.base_models import BaseModel
 from ginrail.runs.lazy import fetched
 from ginrail.runs.tensor_files import serialised
+from ginrail_models import DecoderLM
 
 _NO_EXPERTS = (
     "peft adapts a layer's experts only as one fused stack, and ours are apart. Export the whole "
@@ -32,7 +33,7 @@ def adapter_files(
         )
     if also_trained:
         raise UsageError("This run changed more than its adapters. Export the whole model.")
-    fitting_family(model, base)
+    _require_base_architecture(model, base)
     family = family_of(base.requested, base.config)
     *_, scale, dropout = variables.constants[lora.SETTINGS]
     modules = _own_updates(family, variables)
@@ -77,6 +78,18 @@ def adapter_files(
         peft.WEIGHTS: serialised(arrays, arrays.values(), METADATA),
         hub.ADAPTER: as_json(config),
     }
+
+
+def _require_base_architecture(model: Any, base: BaseModel) -> None:
+    """peft builds the model from the base's config, whatever this run has changed of that."""
+    found = list(differences(model, base).values())
+    if type(model) is not DecoderLM:
+        found = ["Trainer.model is no DecoderLM"]
+    if found:
+        raise UsageError(
+            f"An adapter would be applied to {base.requested} as it is, but here "
+            f"{'; '.join(found[:4])}. Export the whole model."
+        )
 
 
 def _own_updates(family: Family, variables: Variables) -> dict[str, list[peft.Update]]:

@@ -66,6 +66,8 @@ def write_export(
     inputs = described(example)
     record = replace(
         run.record,
+        # Only a checkpoint's record has these already, and adapters apply by them.
+        constants=variables.constants,
         inputs=inputs,
         code=computation.code_in_use(modules_of(options.model)),
         computation=computation.of_model(options, inputs),
