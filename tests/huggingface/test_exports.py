@@ -21,7 +21,7 @@ from ginrail.inference import load
 from ginrail.layers import Rotary, lora
 from ginrail.runs import base_models
 from ginrail.runs.base_models import BaseModel
-from ginrail.runs.export_folder import exporting_to
+from ginrail.runs.exports.folder import exporting_to
 from ginrail.runs.folder import RunFolder
 from support import tiny_tokenizers
 from support.checks import KEY, random_like

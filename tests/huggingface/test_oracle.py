@@ -285,7 +285,7 @@ def test_adapters_of_fused_and_nested_layers_open_there(tmp_path, case):
     layers = ["blocks/*/attention", "*/feed_forward/gate", "*/feed_forward/down"]
 
     def adapted(tokens):
-        lora.install(lora.LoRA(layers, rank=2))
+        lora.install(lora.LoRA(layers, rank=2), ())
         return model(tokens)
 
     shapes = jax.eval_shape(transform(adapted).init, KEY, tokens)

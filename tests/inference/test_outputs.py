@@ -12,7 +12,7 @@ from ginrail import RunFailure
 from ginrail.config import load_config
 from ginrail.data.tokenizers import chat_tokens, prompt_tokens
 from ginrail.inference import TrainedModel, load
-from ginrail.runs import exported
+from ginrail.runs.exports import weights
 from ginrail.training import Trainer
 from support.checks import assert_close
 from support.commands import CASES, command
@@ -46,7 +46,7 @@ def test_an_export_that_failed_is_finished_unless_other_files_have_come(monkeypa
 
     model = load(shutil.copytree(EXPORT, "run[2]"))
     with monkeypatch.context() as patch, pytest.raises(RunFailure, match="No space"):
-        patch.setattr(exported, "write_record", full_disk)
+        patch.setattr(weights, "write_record", full_disk)
         model.export("lr[0.01]")
     Path("lr[0.01]/notes.txt").write_text("mine")
     before = contents("lr[0.01]")

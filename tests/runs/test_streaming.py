@@ -16,8 +16,9 @@ from ginrail.data import Duplication
 from ginrail.huggingface import exporting
 from ginrail.inference import load
 from ginrail.layers import lora
-from ginrail.runs import exported, lazy, stored, tensor_files
+from ginrail.runs import lazy, stored
 from ginrail.runs.checkpoints import batched
+from ginrail.runs.exports import tensor_files, weights
 from ginrail.training import Trainer
 from ginrail.training.startup import pretrained
 from support.checks import assert_close, slow
@@ -152,7 +153,7 @@ def test_an_export_that_was_cut_short_is_finished(tmp_path, tiny_batches, monkey
 
     flags = write_llama(tmp_path / "base"), f"--format={form}"
     with monkeypatch.context() as patch:
-        patch.setattr(exporting if form == "hf" else exported, "streamed", full_disk)
+        patch.setattr(exporting if form == "hf" else weights, "streamed", full_disk)
         command("export", *flags, f"--output={tmp_path / 'cut'}", status=RunFailure.exit_status)
     assert not {"config.json", "export.json"} & {x.name for x in (tmp_path / "cut").iterdir()}
     for name in ("cut", "whole"):

@@ -5,7 +5,8 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +17,14 @@ from ginrail.base.paths import Chunks
 from ginrail.core import Variables
 from ginrail.core.frame import ByPath
 from ginrail.data.tokenizers import SpecialTokens, bundle
-from ginrail.huggingface.families import Family, model_of
+from ginrail.huggingface.families import Family, Tensor, model_of
 from ginrail.huggingface.fitting import as_decoder, fitting_family
 from ginrail.huggingface.importing import body_of, shapes_of
 from ginrail.huggingface.tensors import INDEX, WEIGHTS
 from ginrail.layers import lora
 from ginrail.runs.base_models import BaseModel
+from ginrail.runs.exports.tensor_files import serialised
 from ginrail.runs.lazy import streamed
-from ginrail.runs.tensor_files import serialised
 from ginrail_models.classifier import SCORE, DecoderClassifier
 
 # Of one file of weights.
@@ -63,7 +64,8 @@ def model_files(
     # The nearest value to a tuned weight is mostly the base's own, which would undo the tuning.
     # float16 can hold a bfloat16 base's values too.
     at_random = base is not None and base.dtype in (dtype, "bfloat16")
-    weights = _weight_files(family, shapes, replace(variables, params=params), dtype, at_random)
+    tensors = _fused_tensors(family, shapes)
+    weights = _weight_files(tensors, replace(variables, params=params), dtype, at_random)
     return weights | others | {bundle.MODEL: as_json(config)}
 
 
@@ -110,50 +112,69 @@ def as_json(value: Mapping[str, Any]) -> Chunks:
     return [json.dumps(value, indent=2).encode() + b"\n"]
 
 
-def _weight_files(
-    family: Family, shapes: ByPath, variables: Variables, dtype: str, at_random: bool
-) -> Files:
-    places = family.tensors(shapes)
-    # The paths that make each tensor. A stack of experts counts as one here.
-    tensors: dict[str, list[str]] = {places[path].name: [] for path in shapes}
-    for path, tensor in places.items():
-        tensors[tensor.name].append(path)
-    width = jnp.dtype(dtype).itemsize
-    sizes = {name: width * sum(shapes[p].size for p in paths) for name, paths in tensors.items()}
-    files: list[list[str]] = [[]]
-    for name in tensors:
-        if files[-1] and sum(sizes[other] for other in (name, *files[-1])) > FILE_BYTES:
-            files.append([])
-        files[-1].append(name)
+class _Fused(NamedTuple):
+    """One of their tensors, or one for each expert, and our parameters that make it up."""
 
-    def joined(name: str, own: Variables) -> Iterator[np.ndarray]:
-        params, tensor = lora.merged(own).params, places[tensors[name][0]]
+    tensor: Tensor
+    # Their shapes by path, in the order in which they lie side by side.
+    parts: ByPath
+
+    @property
+    def size(self) -> int:
+        return sum(x.size for x in self.parts.values())
+
+    @property
+    def shapes(self) -> dict[str, list[int]]:
+        first, *_ = self.parts.values()
+        return self.tensor.shapes_for(first.shape)
+
+    def arrays(self, variables: Variables, dtype: str, at_random: bool) -> Iterator[np.ndarray]:
+        """One for each of its `shapes`, from the parts and their adapters."""
+        params = lora.merged(variables).params
         # Only a bias that the model doesn't have can be missing.
-        parts = [
-            params[p] if p in params or not p.endswith("bias") else np.zeros(shapes[p].shape)
-            for p in tensors[name]
-        ]
-        stacks = [np.asarray(x) if tensor.has_experts else [x] for x in parts]
-        for own_name, *pieces in zip(shapes_in(name), *stacks, strict=True):
+        zeros = {path: np.zeros(x.shape) for path, x in self.parts.items() if path.endswith("bias")}
+        parts = [(zeros | params)[path] for path in self.parts]
+        stacks = [np.asarray(x) if self.tensor.has_experts else [x] for x in parts]
+        for name, *pieces in zip(self.shapes, *stacks, strict=True):
             x = np.concatenate([np.asarray(piece, np.float32) for piece in pieces], -1)
-            x -= tensor.shift
-            x = rounded(x, dtype, own_name if at_random else None)
-            yield x.T if tensor.is_transposed else x
+            x -= self.tensor.shift
+            x = rounded(x, dtype, name if at_random else None)
+            yield x.T if self.tensor.is_transposed else x
 
-    def shapes_in(name: str) -> ByPath:
-        found = places[tensors[name][0]].shapes_for(shapes[tensors[name][0]].shape)
-        return {k: jax.ShapeDtypeStruct(shape, dtype) for k, shape in found.items()}
 
+def _fused_tensors(family: Family, shapes: ByPath) -> list[_Fused]:
+    tensors = family.tensors(shapes)
+    found = {tensors[path].name: _Fused(tensors[path], {}) for path in shapes}
+    for path, tensor in tensors.items():
+        found[tensor.name].parts[path] = shapes[path]
+    return list(found.values())
+
+
+def _weight_files(
+    tensors: list[_Fused], variables: Variables, dtype: str, at_random: bool
+) -> Files:
+    def arrays_of(group: list[_Fused]) -> Iterator[np.ndarray]:
+        needed = [lora.with_adapters(variables, list(x.parts)) for x in group]
+        # A loop's variable would keep each one's weights while the next are fetched.
+        each = map(
+            partial(_Fused.arrays, dtype=dtype, at_random=at_random), group, streamed(needed)
+        )
+        return itertools.chain.from_iterable(each)
+
+    width = jnp.dtype(dtype).itemsize
+    groups: list[list[_Fused]] = [[]]
+    for fused in tensors:
+        if groups[-1] and width * sum(x.size for x in (fused, *groups[-1])) > FILE_BYTES:
+            groups.append([])
+        groups[-1].append(fused)
     index: dict[str, str] = {}
-    contents: Files = {}
-    for number, names in enumerate(files, 1):
-        file = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else WEIGHTS
-        header = {k: x for name in names for k, x in shapes_in(name).items()}
+    files: Files = {}
+    for number, group in enumerate(groups, 1):
+        file = f"model-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else WEIGHTS
+        header = {k: jax.ShapeDtypeStruct(s, dtype) for x in group for k, s in x.shapes.items()}
         index |= dict.fromkeys(header, file)
-        stored = [lora.with_adapters(variables, tensors[name]) for name in names]
-        arrays = map(joined, names, streamed(stored))
-        contents[file] = serialised(header, itertools.chain.from_iterable(arrays), METADATA)
-    if len(files) > 1:
-        total = sum(sizes.values())
-        contents[INDEX] = as_json({"metadata": {"total_size": total}, "weight_map": index})
-    return contents
+        files[file] = serialised(header, arrays_of(group), METADATA)
+    if len(groups) > 1:
+        total = width * sum(x.size for x in tensors)
+        files[INDEX] = as_json({"metadata": {"total_size": total}, "weight_map": index})
+    return files

@@ -14,8 +14,8 @@ from ginrail.huggingface.families import GPT2, Family, family_of, model_of
 from ginrail.huggingface.importing import differences
 from ginrail.layers import lora
 from ginrail.runs.base_models import BaseModel
+from ginrail.runs.exports.tensor_files import serialised
 from ginrail.runs.lazy import fetched
-from ginrail.runs.tensor_files import serialised
 from ginrail_models import DecoderLM
 
 _NO_EXPERTS = (

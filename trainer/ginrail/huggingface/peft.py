@@ -52,18 +52,18 @@ Rows = dict[int, np.ndarray]
 
 
 def digest_of(name: str) -> str:
-    """By which a run knows the adapter again."""
-    return _read(name)[2]
+    """Of the adapter's config and weights, by which a run tells that it has changed."""
+    return _read(name).digest
 
 
 def rows_needed(base: BaseModel) -> int:
-    """By the tokens that it trains, if it is an adapter."""
-    listed = _tokens_in(base.name, _read(base.name)[0]) if base.adapter else {}
+    """How many rows the embedding needs for the tokens that an adapter trains."""
+    listed = _tokens_in(base.name, _read(base.name).config) if base.adapter else {}
     return max((token + 1 for tokens in listed.values() for token in tokens), default=0)
 
 
 def changes_of(base: BaseModel) -> tuple[dict[str, Update], dict[str, Rows]]:
-    """By module. There are none unless it is an adapter."""
+    """What it changes of its base, by module. Nothing, unless it is an adapter."""
     if not base.adapter:
         return {}, {}
     config, file, digest = _read(base.name)
@@ -84,10 +84,10 @@ def changes_of(base: BaseModel) -> tuple[dict[str, Update], dict[str, Rows]]:
         if (found := re.fullmatch(DOWN.format("(.+)"), key)) and UP.format(found[1]) in arrays:
             down, up = arrays.pop(key), arrays.pop(UP.format(found[1]))
             updates[found[1]] = Update(down, up * _scale_of(found[1], len(down), config))
-    for key in sorted(arrays):
+    if arrays:
         raise UsageError(
-            f"{base.name} has a tensor '{key}', which is neither a LoRA factor of a linear layer "
-            f"nor the rows of its {TOKENS}. Merge it with peft, and name hf:FOLDER."
+            f"{base.name} has a tensor '{min(arrays)}', which is neither a LoRA factor of a linear "
+            f"layer nor the rows of its {TOKENS}. Merge it with peft, and name hf:FOLDER."
         )
     return updates, rows
 
@@ -131,7 +131,13 @@ def module_of(tensor: Tensor) -> str:
     return tensor.name.removesuffix(".weight")
 
 
-def _read(name: str) -> tuple[dict[str, Any], Path, str]:
+class _Adapter(NamedTuple):
+    config: dict[str, Any]
+    file: Path
+    digest: str
+
+
+def _read(name: str) -> _Adapter:
     snapshot = hub.snapshot(name, [hub.ADAPTER, WEIGHTS])
     config = snapshot.settings(hub.ADAPTER) or {}
     for key, value in sorted(config.items()):
@@ -144,7 +150,8 @@ def _read(name: str) -> tuple[dict[str, Any], Path, str]:
         raise UsageError(
             f"{name} has no {WEIGHTS}. ginrail never unpickles weights: save it again with peft."
         )
-    return config, file, hashlib.sha256(repr(config).encode() + file.read_bytes()).hexdigest()
+    digest = hashlib.sha256(repr(config).encode() + file.read_bytes()).hexdigest()
+    return _Adapter(config, file, digest)
 
 
 def _tokens_in(name: str, config: Mapping[str, Any]) -> dict[str, list[int]]:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -26,14 +26,22 @@ _BUFFERS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)"
 _FLOATS = {"F64", "F32", "F16", "BF16"}
 
 
+class _Stored(NamedTuple):
+    """A tensor's file, the name of what holds it there, and where in that it lies."""
+
+    file: Path
+    name: str
+    view: View
+
+
 class Tensors:
     """`adapt` is given each part that is read, with its tensor and index, and may change it."""
 
     def __init__(self, name: str, family: Family, adapt: Callable[..., np.ndarray]) -> None:
         self._name, self._family, self._adapt = name, family, adapt
         folder = hub.snapshot(name, [WEIGHTS, INDEX, "model-*-of-*.safetensors"]).folder
-        # For each tensor, by its full name: its file, what holds it there, and where in that.
-        self._found: dict[str, tuple[Path, str, View]] = {}
+        # By each tensor's full name.
+        self._found: dict[str, _Stored] = {}
         for file in self._files(folder):
             try:
                 self._list(file)
@@ -49,14 +57,14 @@ class Tensors:
             self._drop_tied_head(tensors["embedding/table"].name)
         shapes = [tensor.shapes_for(wanted[path].shape) for path, tensor in tensors.items()]
         needed = {name: shape for own in shapes for name, shape in own.items()}
-        for name in sorted(self._found.keys() - needed.keys()):
+        if spare := self._found.keys() - needed.keys():
             raise UsageError(
-                f"{self._name} has a tensor '{name}' that its config.json has no place for."
+                f"{self._name} has a tensor '{min(spare)}' that its config.json has no place for."
             )
         for name, shape in needed.items():
             if name not in self._found:
                 raise UsageError(f"{self._name} lacks the tensor '{name}'. Fetch it again.")
-            if (stored := self._found[name][2].shape) != shape:
+            if (stored := self._found[name].view.shape) != shape:
                 raise UsageError(
                     f"{self._name} has '{name}' as {stored}, but its config.json makes it {shape}."
                 )
@@ -96,17 +104,17 @@ class Tensors:
                         "Use a model that isn't quantised."
                     )
                 for full, view in self._family.views(name, stored.get_shape()).items():
-                    self._found[full] = file, name, view
+                    self._found[full] = _Stored(file, name, view)
 
     def _drop_tied_head(self, table: str) -> None:
         """A file may have the one tensor under either name, or both."""
         if HEAD not in self._found:
             return
-        shape = self._found.setdefault(table, self._found[HEAD])[2].shape
+        shape = self._found.setdefault(table, self._found[HEAD]).view.shape
         blocks = [
             (slice(i, min(i + 4096, shape[0])), slice(None)) for i in range(0, shape[0], 4096)
         ]
-        if shape != self._found[HEAD][2].shape or not all(
+        if shape != self._found[HEAD].view.shape or not all(
             np.array_equal(self._part(table, x), self._part(HEAD, x)) for x in blocks
         ):
             raise UsageError(

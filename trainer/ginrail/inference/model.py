@@ -35,7 +35,8 @@ from ginrail.generation.model import SCORED_AT_ONCE, BoundModel, Tools
 from ginrail.generation.sentences import equal_batches, padded_batches, translate
 from ginrail.huggingface.importing import context_of
 from ginrail.inference.activations import activations_of
-from ginrail.inference.export import write_export, write_for_transformers
+from ginrail.inference.export import write_export
+from ginrail.inference.hf_export import write_for_transformers
 from ginrail.parallel import hosts
 from ginrail.parallel.layouts import OnMesh, Replicated
 from ginrail.parallel.mesh import MeshShape
@@ -96,8 +97,10 @@ def export_stored(
     trust_code: bool,
     accept_changes: bool,
 ) -> int:
-    """As `write(load(...))`, with weights that are `Lazy` and so good only for an export. It
-    returns their step."""
+    """Does `write(load(...))`, and returns the checkpoint's step.
+
+    The weights are `Lazy`, so `write` can export them and do nothing else with them.
+    """
 
     def read(run: StoredRun) -> StoredRun:
         write(_model_of(options, run))
@@ -118,6 +121,7 @@ def _options_of(path: Any, bindings: Sequence[str], trust_code: bool) -> Iterato
 
 
 def _model_of(options: Options, run: StoredRun) -> "TrainedModel":
+    """The public constructor takes a Trainer, which a stored run has no need of."""
     model = TrainedModel.__new__(TrainedModel)
     model._open(options, run)
     return model
@@ -201,6 +205,8 @@ class TrainedModel(BoundModel):
         request = Request.of(prompt, "The prompt", tools)
         return self.continued(self._tokens_of(request), max_tokens, sampler, request.is_chat)
 
+    # The harness cuts its requests as tokens, and so uses these two. The manual promises neither.
+
     def continued(
         self, tokens: list[int], max_tokens: int, sampler: Sampler | None, is_chat: bool = False
     ) -> Iterator[str]:
@@ -210,7 +216,7 @@ class TrainedModel(BoundModel):
             yield from self.vocabulary.decode(token for _, token in drawn)
 
     def likelihoods(self, answers: Sequence[Answer]) -> tuple[np.ndarray, np.ndarray]:
-        # For the harness: each one's log-probability, and whether greedy decoding gives it.
+        # Each answer's log-probability, and whether greedy decoding gives it.
         def totals(batches: Iterator[Batch]) -> Iterator[np.ndarray]:
             key = jax.random.key(0)
             return (np.asarray(self._totals(self.variables, key, x)[0]) for x in batches)

@@ -1,5 +1,6 @@
 """The GPUs of this machine and of this Slurm task, counted without JAX, which would seize them."""
 
+import importlib.util
 from collections.abc import Mapping
 
 from ginrail.parallel import cloud
@@ -12,6 +13,10 @@ def visible_gpus(environment: Mapping[str, str]) -> list[str]:
     every = ",".join(str(n) for n, _ in enumerate(cloud.DEVICE_FILES.glob("nvidia[0-9]*")))
     names = environment.get("CUDA_VISIBLE_DEVICES", every).split(",")
     return [name for name in names if name not in ("", "-1", "NoDevFiles")]
+
+
+def has_cuda_plugin() -> bool:
+    return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
 
 
 def slurm_task_gpus(environment: Mapping[str, str]) -> list[int] | None:

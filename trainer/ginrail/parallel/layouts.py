@@ -31,7 +31,7 @@ _BATCH = "batch"
 
 
 class _Cut(NamedTuple):
-    """An array's axes count from the end."""
+    """How one axis of a weight is divided over the mesh. A weight's axes count from the end."""
 
     axis: int
     # Axes of the mesh.

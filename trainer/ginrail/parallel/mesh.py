@@ -13,8 +13,12 @@ from ginrail.base.axes import AXES, EXPERT, MODEL_AXES, REPLICA, ROWS, SEQUENCE,
 from ginrail.base.errors import UsageError
 
 # From the name of a weight's axis to the axes of the mesh that cut it, where they divide it.
-Rules = Mapping[str | None, tuple[str, ...]]
-RULES: Rules = {EXPERT: (EXPERT,), "heads": (TENSOR,), "hidden": (TENSOR,), "vocab": (TENSOR,)}
+RULES: Mapping[str | None, tuple[str, ...]] = {
+    EXPERT: (EXPERT,),
+    "heads": (TENSOR,),
+    "hidden": (TENSOR,),
+    "vocab": (TENSOR,),
+}
 
 # The Trainer's options that shape the mesh. The shards' axis takes the devices that are left.
 OPTIONS = {name: axis.option for name, axis in MODEL_AXES.items()} | {REPLICA: "replicas"}

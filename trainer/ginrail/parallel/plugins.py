@@ -1,10 +1,9 @@
 """Telling the user of an accelerator that JAX can't use."""
 
-import importlib.util
 from collections.abc import Mapping
 
 from ginrail.parallel import cloud
-from ginrail.parallel.gpus import visible_gpus
+from ginrail.parallel.gpus import has_cuda_plugin, visible_gpus
 
 INSTALL_TPU = "In a clone of ginrail, run pip install '.[tpu]'"
 
@@ -16,7 +15,7 @@ def idle_accelerator(environment: Mapping[str, str], is_on_cpu: bool = False) ->
         return f"This machine has TPUs, but JAX lacks their library. {INSTALL_TPU}. {to_silence}"
     if not visible_gpus(environment) or not (cloud.DEVICE_FILES / "nvidiactl").exists():
         return None
-    if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
+    if not has_cuda_plugin():
         return (
             "This machine has an NVIDIA GPU, but JAX lacks CUDA and so uses the CPU. In a clone of "
             "ginrail, run pip install '.[cuda13]', or '.[cuda12]' with a driver older than 580. "

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 from ginrail.base.errors import UsageError, first_line
+from ginrail.parallel.gpus import has_cuda_plugin
 from ginrail.parallel.hardware import memory_bytes
 
 # What the compiler leaves to a program on one JAX device: a core up to v3, and a chip from v4 on.
@@ -85,7 +86,7 @@ def named_topology(name: str) -> Topology:
 def _gpus(gpu: GPU, hosts: int, each: int) -> Topology:
     from jax.experimental import topologies
 
-    if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
+    if not has_cuda_plugin():
         raise UsageError(
             "Compiling for a GPU needs its compiler: pip install '.[cuda13]' in a clone."
         )

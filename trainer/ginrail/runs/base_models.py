@@ -18,7 +18,7 @@ class BaseModel(NamedTuple):
     config: dict[str, Any]
     # Its generation_config.json.
     generation: Mapping[str, Any] = {}
-    # By name and in base 64, those that only an export needs.
+    # Its files that only an export needs, by name and in base 64.
     files: Mapping[str, str] = {}
     # If it is a peft adapter: the exact name of its 'base', whose config that is, and its 'digest'.
     adapter: Mapping[str, str] = {}
@@ -47,7 +47,7 @@ def generation_settings(base: BaseModel | None) -> dict[str, Any]:
     theirs = base.generation if base else {}
     names = "temperature", "top_k", "top_p", "repetition_penalty"
     found = {name: theirs[name] for name in names if theirs.get(name) is not None}
-    if found.get("top_k", 1) < 1:  # There that stands for all tokens.
+    if found.get("top_k", 1) < 1:  # transformers takes 0 for all tokens.
         found["top_k"] = None
     return found | ({"temperature": 0.0} if theirs.get("do_sample") is False else {})
 

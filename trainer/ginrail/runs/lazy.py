@@ -21,6 +21,8 @@ BATCHES, LEAST_BATCH_BYTES = 32, 2**23
 
 @dataclass(frozen=True, eq=False)
 class Lazy:
+    """The array that `source([key])` gives."""
+
     shape: tuple[int, ...]
     dtype: Any
     bytes_per_device: int
@@ -52,7 +54,7 @@ def from_storage(shapes: ByPath, read: Callable[[ByPath], ByPath]) -> ByPath:
 
 
 def lazily(shapes: ByPath, source: Source) -> ByPath:
-    """Each one's key is its name."""
+    """A `Lazy` for each of the shapes, which `source` knows by its name."""
     return {k: Lazy(x.shape, x.dtype, bytes_per_device(x), source, k) for k, x in shapes.items()}
 
 

@@ -17,8 +17,8 @@ from ginrail.base.paths import is_remote, write_whole
 
 BEAT_SECONDS = 3.0
 MISSED_BEATS = 5
-# Far longer than `is_held` has the kernel's lock.
-GLANCE_SECONDS = 0.2
+# `is_held` takes the kernel's lock for a moment, so a newcomer tries again after this long.
+RETRY_SECONDS = 0.2
 
 
 class Lock:
@@ -37,7 +37,7 @@ class Lock:
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            if not "process ".startswith(self.holder().strip("\0")[:8]):
+            if not _may_be_lease(self.holder()):
                 raise UsageError(f"{self._path} isn't ginrail's. Choose another --output_dir.")
             has_kernel_lock = not is_remote(self._path) and self._lock_file(stack)
             seen = self.holder()
@@ -59,7 +59,7 @@ class Lock:
         return self.owner() == self._owner
 
     def is_held(self) -> bool:
-        """At a glance, and so by the clock if the holder is on another machine or in a bucket."""
+        """It doesn't wait, and so goes by the clock for a holder on another machine or a bucket."""
         if not (lease := self.holder()):
             return False
         if not is_remote(self._path):
@@ -73,6 +73,7 @@ class Lock:
         return False
 
     def holder(self) -> str:
+        """The lease: a line with the process and its machine, one with a token, and the time."""
         try:
             return self._path.read_bytes().decode(errors="replace")
         except FileNotFoundError:
@@ -86,7 +87,7 @@ class Lock:
         self._file = os.open(Path(self._path), os.O_RDWR | os.O_CREAT, 0o666)
         stack.callback(os.close, self._file)
         try:
-            for pause in (0, GLANCE_SECONDS):
+            for pause in (0, RETRY_SECONDS):
                 time.sleep(pause)
                 if _takes(self._file, fcntl.LOCK_EX):
                     return True
@@ -137,6 +138,11 @@ class Lock:
             f"{self._folder} is in use: {who} is training there. "
             "Stop that run, or use another --output_dir."
         )
+
+
+def _may_be_lease(text: str) -> bool:
+    """A crash may have left one empty, cut short or filled with zeros."""
+    return "process ".startswith(text.strip("\0")[:8])
 
 
 def _takes(file: int, kind: int) -> bool:

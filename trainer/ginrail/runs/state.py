@@ -74,7 +74,7 @@ def without_companions(variables: Variables) -> Variables:
 
 
 def placed_shapes(state: Any, layout: Layout) -> Any:
-    """The shapes of any state that knows its shardings, with those."""
+    """The shapes of any state that has a method `shardings`, each with its sharding."""
 
     def placed(x: Any, sharding: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)

@@ -13,19 +13,20 @@ from ginrail.data.tokenizers import Artifacts
 from ginrail.parallel.hardware import memory_bytes
 from ginrail.parallel.layouts import Layout, Replicated
 from ginrail.parallel.messages import say, warn
-from ginrail.runs import exported
-from ginrail.runs.averaging import mean_of
 from ginrail.runs.checkpoints import listing
+from ginrail.runs.checkpoints.averaging import mean_of
+from ginrail.runs.checkpoints.best import are_scored_alike, best_in
 from ginrail.runs.checkpoints.restoring import Reader, restore, stored_shapes
+from ginrail.runs.exports import weights
 from ginrail.runs.folder import RunFolder
 from ginrail.runs.lazy import bytes_per_device, fetched
 from ginrail.runs.record import Record, Row
 from ginrail.runs.state import TrainState, without_companions
 
 T = TypeVar("T")
-_One = Literal["latest", "best"] | Count
+_Single = Literal["latest", "best"] | Count
 # Several steps stand for the mean of their weights.
-Checkpoint = _One | list[Count]
+Checkpoint = _Single | list[Count]
 
 
 class TooLarge(UsageError):
@@ -62,20 +63,17 @@ class StoredRun:
             check(run := cls(state, record, folder.artifacts_of(record)))
             return run
 
-        def opened(state: TrainState, record: Record) -> StoredRun:
-            return use(checked_run(state, record))
-
         use = read or (lambda run: run.in_memory(layout))
-        first, *others = chosen = _chosen(checkpoint)
-        if not others:
-            return _read(folder, layout, first, goal, with_companions, opened)
-        runs = [_read(folder, layout, x, goal, with_companions, checked_run) for x in chosen]
+        source, chosen = _Source(folder, layout, goal, with_companions), _chosen(checkpoint)
+        if len(chosen) == 1:
+            return source.read(chosen[0], lambda state, record: use(checked_run(state, record)))
+        runs = [source.read(step, checked_run) for step in chosen]
         say(f"Averaging the weights of steps {', '.join(map(str, chosen))}.")
         mean = mean_of(folder.checkpoints, [x.state for x in runs], [x.record for x in runs])
         return use(cls(*mean, runs[-1].artifacts))
 
     def in_memory(self, layout: Layout, averaged: bool = True) -> "StoredRun":
-        """With only those variables, on the devices."""
+        """With only `variables(averaged)`, fetched to the devices."""
         variables, devices = self.variables(averaged), layout.mesh.local_devices
         if (needed := bytes_per_device(variables)) > (memory := memory_bytes(devices)):
             remedy = "Use more or larger devices"
@@ -89,7 +87,7 @@ class StoredRun:
         return replace(self, state=TrainState(fetched(variables)))
 
     def is_averaged(self, ema_decay: float | None) -> bool:
-        """Unbinding `ema_decay` asks for the weights themselves."""
+        """Whether to use the moving average, if it has one: unbinding `ema_decay` says not to."""
         return ema_decay is not None or not self.record.has_ema
 
     def variables(self, averaged: bool = True) -> Variables:
@@ -97,7 +95,7 @@ class StoredRun:
 
 
 def run_and_step(path: Any) -> tuple[RunFolder, int | None]:
-    """Of RUN or RUN/checkpoints/STEP."""
+    """The folder, and the step if the path is RUN/checkpoints/STEP."""
     path = as_path(path)
     if path.parent.name == "checkpoints" and listing.is_step(path.name):
         return RunFolder(path.parent.parent), int(path.name)
@@ -106,7 +104,7 @@ def run_and_step(path: Any) -> tuple[RunFolder, int | None]:
 
 def best_evaluation(folder: RunFolder, latest: Record, goal: Goal) -> Row | None:
     """Among the checkpoints that are there, with a warning if the run had another in mind."""
-    best, noted = listing.best_in(folder.checkpoints, goal, latest), latest.best_evaluation
+    best, noted = best_in(folder.checkpoints, goal, latest), latest.best_evaluation
     # One that is newer still comes from a live run.
     if best and noted and noted["step"] != best["step"] <= latest.step:
         is_gone = noted["step"] not in listing.finished_steps(folder.checkpoints)
@@ -120,7 +118,7 @@ def best_evaluation(folder: RunFolder, latest: Record, goal: Goal) -> Row | None
 
 def continued(stored: Record, now: Record, goal: Goal) -> Record:
     """`now`, in which evaluations by other data or another loss no longer rival new ones."""
-    if listing.are_scored_alike(stored, now, goal):
+    if are_scored_alike(stored, now, goal):
         return now
     return replace(
         now,
@@ -130,67 +128,71 @@ def continued(stored: Record, now: Record, goal: Goal) -> Record:
     )
 
 
-def _chosen(checkpoint: Any) -> list[_One]:
+def _chosen(checkpoint: Any) -> list[_Single]:
     """One, or some steps in order. A flag lists them with commas."""
     if isinstance(checkpoint, str) and "," in checkpoint:
         checkpoint = checkpoint.strip("[]").split(",")
     if not isinstance(checkpoint, list | tuple):
-        return [checked("The checkpoint", checkpoint, _One)]
+        return [checked("The checkpoint", checkpoint, _Single)]
     steps = sorted(checked("A checkpoint to average", x, Count) for x in checkpoint)
     if not steps or len(set(steps)) < len(steps):
         raise UsageError(f"The checkpoints to average are {steps}. Name some steps, each once.")
     return steps
 
 
-def _read(
-    folder: RunFolder,
-    layout: Layout,
-    checkpoint: _One,
-    goal: Goal | None,
-    with_companions: bool,
-    reader: Reader[StoredRun],
-) -> StoredRun:
-    def of_export(state: TrainState, record: Record) -> StoredRun:
-        if checkpoint not in ("latest", record.step):
-            raise UsageError(
-                f"{folder.path} is an export of step {record.step} alone. Choose none."
-            )
-        return reader(state, record)
+@dataclass(frozen=True)
+class _Source:
+    """The checkpoints of a run, or the one of an export."""
 
-    if folder.is_export:
-        return exported.read(folder, layout, of_export)
-    folder.description()
+    folder: RunFolder
+    layout: Layout
+    goal: Goal | None
+    with_companions: bool
 
-    def wanted(record: Record) -> TrainState:
-        shapes = stored_shapes(record)
-        own = (
-            shapes
-            if with_companions
-            else shapes._replace(variables=without_companions(shapes.variables))
-        )
-        return own.placed_shapes(layout)
+    def read(self, checkpoint: _Single, reader: Reader[T]) -> T:
+        if self.folder.is_export:
+            return self._read_export(checkpoint, reader)
+        self.folder.description()  # It refuses a folder of a newer format.
+        if checkpoint == "best":
+            return self._read_best(reader)
+        return self._read_step(None if checkpoint == "latest" else checkpoint, reader)
 
-    def read(step: int | None, reader: Reader[T]) -> T:
-        found = restore(folder.checkpoints, wanted, reader, False, step)
+    def _read_export(self, checkpoint: _Single, reader: Reader[T]) -> T:
+        def read(state: TrainState, record: Record) -> T:
+            if checkpoint not in ("latest", record.step):
+                raise UsageError(
+                    f"{self.folder.path} is an export of step {record.step} alone. Choose none."
+                )
+            return reader(state, record)
+
+        return weights.read(self.folder, self.layout, read)
+
+    def _read_step(self, step: int | None, reader: Reader[T]) -> T:
+        found = restore(self.folder.checkpoints, self._wanted, reader, tidy=False, step=step)
         if found is None:
-            raise UsageError(f"{folder.path} has no checkpoint yet. Train there first.")
+            raise UsageError(f"{self.folder.path} has no checkpoint yet. Train there first.")
         return found
 
-    if checkpoint != "best":
-        return read(None if checkpoint == "latest" else checkpoint, reader)
-    while True:
-        steps, latest = (
-            listing.finished_steps(folder.checkpoints),
-            folder.latest_record() or read(None, lambda _, record: record),
-        )
-        try:
-            if best := best_evaluation(folder, latest, goal or latest.goal):
-                return read(int(best["step"]), reader)
-            raise UsageError(
-                f"{folder.path} has no best checkpoint, since none on disk has an evaluation with "
-                f"'{(goal or latest.goal).metric}'. Choose a step, or the latest."
-            )
-        except Stop:
-            # If they differ, a live run has moved on.
-            if steps == listing.finished_steps(folder.checkpoints):
-                raise
+    def _read_best(self, reader: Reader[T]) -> T:
+        folder = self.folder
+        while True:
+            steps = listing.finished_steps(folder.checkpoints)
+            latest = folder.latest_record() or self._read_step(None, lambda _, record: record)
+            goal = self.goal or latest.goal
+            try:
+                if best := best_evaluation(folder, latest, goal):
+                    return self._read_step(int(best["step"]), reader)
+                raise UsageError(
+                    f"{folder.path} has no best checkpoint, since none on disk has an evaluation "
+                    f"with '{goal.metric}'. Choose a step, or the latest."
+                )
+            except Stop:
+                # If they differ, a live run has moved on.
+                if steps == listing.finished_steps(folder.checkpoints):
+                    raise
+
+    def _wanted(self, record: Record) -> TrainState:
+        shapes = stored_shapes(record)
+        if not self.with_companions:
+            shapes = shapes._replace(variables=without_companions(shapes.variables))
+        return shapes.placed_shapes(self.layout)

@@ -41,7 +41,7 @@ class Scale(NamedTuple):
 def totals_at(
     rows: Iterable[Mapping[str, Any]], quantity: str, steps: Iterable[int]
 ) -> list[float] | None:
-    """Only the training rows tell."""
+    """The total of one of the `COLUMNS` at each step, or None if the training rows don't tell."""
     known, totals = [0], [0.0]
     for row in (row for row in rows if row["split"] == "train"):
         if (total := _total(row, quantity, row["step"] - known[-1], totals[-1])) is None:

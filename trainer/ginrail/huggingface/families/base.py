@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 from ginrail.core.frame import ByPath
-from ginrail.huggingface.settings import ConfigReader
+from ginrail.huggingface.families.settings import ConfigReader
 from ginrail_models import DecoderLM
 
 HEAD = "lm_head.weight"

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from ginrail.huggingface.architecture import one_or_all, renormalizes, windows_of
 from ginrail.huggingface.families import llama
 from ginrail.huggingface.families.base import View
-from ginrail.huggingface.settings import ConfigReader, activation_name
+from ginrail.huggingface.families.settings import ConfigReader, activation_name
 from ginrail.layers import Experts, Router
 from ginrail_models import DecoderLM
 from ginrail_models.blocks import by_layer

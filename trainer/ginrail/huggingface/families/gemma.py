@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from ginrail.huggingface import rope
 from ginrail.huggingface.architecture import (
     head_size_of,
     one_or_all,
@@ -12,10 +11,10 @@ from ginrail.huggingface.architecture import (
     soft_caps_of,
     windows_of,
 )
-from ginrail.huggingface.families import llama
+from ginrail.huggingface.families import llama, rope
 from ginrail.huggingface.families.base import Tensor, View
 from ginrail.huggingface.families.llama import FULL, SLIDING
-from ginrail.huggingface.settings import ConfigReader, activation_name
+from ginrail.huggingface.families.settings import ConfigReader, activation_name
 from ginrail.layers import Rotary
 from ginrail_models import DecoderLM
 

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from ginrail.huggingface.families.base import Family, Tensor
-from ginrail.huggingface.settings import ConfigReader, activation_name
+from ginrail.huggingface.families.settings import ConfigReader, activation_name
 from ginrail.layers import LayerNorm, LearntPositions
 from ginrail_models import DecoderLM
 

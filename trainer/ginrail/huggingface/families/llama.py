@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from ginrail.huggingface import rope
 from ginrail.huggingface.architecture import head_size_of, one_or_all, rotaries_of, windows_of
+from ginrail.huggingface.families import rope
 from ginrail.huggingface.families.base import Family
-from ginrail.huggingface.settings import ConfigReader, activation_name
+from ginrail.huggingface.families.settings import ConfigReader, activation_name
 from ginrail.layers import DotProductAttention, RMSNorm, Rotary
 from ginrail_models import DecoderLM
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from ginrail.huggingface import rope
+from ginrail.huggingface.families import rope
 from ginrail.huggingface.families.llama import Llama, Mistral, first_rotary
-from ginrail.huggingface.settings import ConfigReader
+from ginrail.huggingface.families.settings import ConfigReader
 from ginrail.layers import DotProductAttention, Rotary
 from ginrail_models import DecoderLM
 

@@ -2,18 +2,16 @@
 
 import itertools
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from etils import epath
 
-from ginrail.base.direction import Goal
 from ginrail.base.errors import Stop
 from ginrail.base.paths import is_remote, names_in, write_whole
-from ginrail.runs.basis import function_of, named_set
 from ginrail.runs.checkpoints.damage import is_in_contents
-from ginrail.runs.record import Record, Row, differ
+from ginrail.runs.record import Record
 
 _RECORD = "record/metadata"
 # A bucket can't rename a folder, so Orbax writes this last.
@@ -64,7 +62,7 @@ def replace_record(path: epath.Path, record: Record) -> None:
 
 
 def record_if_ours(path: epath.Path) -> Record | None:
-    """None for a damaged one too."""
+    """None if the folder is someone else's, unfinished or damaged."""
     try:
         return read_record(path) if is_finished(path) else None
     except Exception as error:
@@ -73,39 +71,8 @@ def record_if_ours(path: epath.Path) -> Record | None:
         return None
 
 
-def best_in(directory: epath.Path, goal: Goal, latest: Record) -> Row | None:
-    """The best evaluation among the checkpoints that are there, of those with today's data and
-    loss."""
-
-    def best_of(steps: Iterable[int]) -> Row | None:
-        records = (record_if_ours(directory / str(step)) for step in steps)
-        return goal.best(
-            r.last_evaluation or {}
-            for r in records
-            if r and r.is_evaluated and are_scored_alike(r, latest, goal)
-        )
-
-    steps, noted = steps_in(directory), latest.best_evaluation
-    # Each record has the whole history, so to read them all takes quadratic time. What the latest
-    # has noted stands, unless the goal has changed or that checkpoint is gone.
-    own = [int(noted["step"])] if noted else []
-    if goal == latest.goal and (best_of(own) if noted else not latest.last_evaluation):
-        return best_of([*own, *(step for step in steps if step >= latest.step)])
-    return best_of(steps)
-
-
-def are_scored_alike(old: Record, new: Record, goal: Goal) -> bool:
-    """Whether a run had the same data, loss and metric at both steps."""
-    before, now = (
-        [function_of("loss", x), function_of(goal.metric, x), named_set(goal.metric, x)]
-        for x in (old.settings, new.settings)
-    )
-    prefix = goal.metric.partition("/")[0] + "/"
-    sets = {x.set_fingerprints[prefix] for x in (old, new) if prefix in x.set_fingerprints}
-    return before == now and len(sets) < 2 and not differ(old.fingerprint, new.fingerprint)
-
-
 def keep_for_good(path: epath.Path) -> None:
+    """Marks a checkpoint as one that is never pruned."""
     if path.exists() and (record := record_if_ours(path)):
         replace_record(path, replace(record, is_permanent=True))
 

@@ -14,6 +14,7 @@ from etils import epath
 from ginrail.base.errors import RunFailure, UsageError
 from ginrail.base.paths import is_remote, names_in, unused_path
 from ginrail.core import Variables
+from ginrail.core.frame import ByPath
 from ginrail.core.variables import frozen
 from ginrail.parallel import hosts
 from ginrail.parallel.messages import warn
@@ -75,7 +76,7 @@ def stored_shapes(record: Record) -> TrainState:
             if name.startswith(prefix)
         }
 
-    variables = Variables(under("params/"), under("state/"), constants_of(record))
+    variables = Variables(under("params/"), under("state/"), _constants_of(record))
     return TrainState(variables, average=under("average/") or None)
 
 
@@ -104,11 +105,23 @@ def _first_intact(
 
 
 def _opened(path: epath.Path, record: Record, shapes: TrainState) -> TrainState:
-    variables = shapes.variables
-    # The config may have added a control, such as a dropout rate.
+    # The config may have added a control, such as a dropout rate, which starts at its default.
     defaults = shapes.control_defaults()
     added = {f"state/{k}": np.float32(x) for k, x in defaults.items() if k not in record.constants}
-    wanted = {name: x for name, x in shapes.by_name().items() if name not in added}
+    named = shapes.by_name()
+    wanted = {name: x for name, x in named.items() if name not in added}
+    _require_fit(path, record, wanted)
+    arrays = storage.open_arrays(path, record, wanted)
+    arrays |= jax.device_put(added, {name: named[name].sharding for name in added})
+    state = shapes.filled(arrays)
+    # The model's constants are as they were stored. Controls and the library's own, which have a
+    # '#', follow the config.
+    stored = {k: x for k, x in _constants_of(record).items() if k not in defaults and "#" not in k}
+    constants = {key: stored.get(key, x) for key, x in shapes.variables.constants.items()}
+    return state._replace(variables=replace(state.variables, constants=constants))
+
+
+def _require_fit(path: epath.Path, record: Record, wanted: ByPath) -> None:
     problems = list(storage.mismatches(record, wanted))
     problems += [
         f"the model has no '{name}'"
@@ -120,16 +133,9 @@ def _opened(path: epath.Path, record: Record, shapes: TrainState) -> TrainState:
             f"Checkpoint {path} doesn't fit this model and optimizer: {problems[0]}, among "
             f"{len(problems)} difference(s). Undo the change, or use another --output_dir."
         )
-    everywhere = {name: x.sharding for name, x in shapes.by_name().items() if name in added}
-    arrays = storage.open_arrays(path, record, wanted) | jax.device_put(added, everywhere)
-    state = shapes.filled(arrays)
-    constants = variables.constants | constants_of(record) | defaults
-    constants |= {k: x for k, x in variables.constants.items() if "#" in k}  # the library's own
-    constants = {key: constants[key] for key in variables.constants}
-    return state._replace(variables=replace(state.variables, constants=constants))
 
 
-def constants_of(record: Record) -> dict[str, Any]:
+def _constants_of(record: Record) -> dict[str, Any]:
     return {key: frozen(value) for key, value in record.constants.items()}
 
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ginrail.huggingface.settings import ConfigReader
+from ginrail.huggingface.families.settings import ConfigReader
 from ginrail.layers import Rotary
 
 ORIGINAL, CONTEXT = "original_max_position_embeddings", "max_position_embeddings"

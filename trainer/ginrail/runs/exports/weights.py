@@ -1,4 +1,4 @@
-"""The files of an export that hold its weights."""
+"""The weights of an export in our own format, and the record that describes them."""
 
 import json
 from collections.abc import Iterator
@@ -13,10 +13,10 @@ from ginrail.base.paths import write_whole
 from ginrail.core import Variables
 from ginrail.core.frame import ByPath
 from ginrail.parallel.layouts import Layout
-from ginrail.runs import tensor_files
 from ginrail.runs.checkpoints.checksums import table_of, verify
 from ginrail.runs.checkpoints.damage import Damaged, read_or_prove_damage
 from ginrail.runs.checkpoints.restoring import Reader, stored_shapes
+from ginrail.runs.exports import tensor_files
 from ginrail.runs.folder import EXPORT, RunFolder
 from ginrail.runs.lazy import from_storage, streamed
 from ginrail.runs.record import FORMAT_VERSION, Record
@@ -24,7 +24,7 @@ from ginrail.runs.state import TrainState
 
 T = TypeVar("T")
 
-WEIGHTS = "weights.safetensors"
+FILE = "weights.safetensors"
 
 
 def write_weights(folder: RunFolder, variables: Variables, like: Variables) -> dict[str, Any]:
@@ -41,7 +41,7 @@ def write_weights(folder: RunFolder, variables: Variables, like: Variables) -> d
             yield np.asarray(x)
 
     chunks = tensor_files.serialised(shapes, converted(), {"format_version": str(FORMAT_VERSION)})
-    write_whole(folder.path / WEIGHTS, chunks)
+    write_whole(folder.path / FILE, chunks)
     return table
 
 
@@ -57,7 +57,7 @@ def read(folder: RunFolder, layout: Layout, reader: Reader[T]) -> T:
 
     def read_arrays(shapes: ByPath) -> ByPath:
         found = read_or_prove_damage(
-            lambda: list(tensor_files.read(folder.path / WEIGHTS, shapes)), folder.path
+            lambda: list(tensor_files.read(folder.path / FILE, shapes)), folder.path
         )
         placed = jax.device_put(found, [x.sharding for x in shapes.values()])
         verify(arrays := dict(zip(shapes, placed, strict=True)), record.arrays)
