@@ -2,9 +2,7 @@
 
 import ast
 import dataclasses
-import hashlib
 import importlib.metadata
-import itertools
 import json
 import re
 import shlex
@@ -21,20 +19,23 @@ from drills.processes import Process, losses, rows
 from ginrail.base.errors import UsageError
 from ginrail.config import load_config
 from ginrail.config.runs import trainer_in
-from ginrail.data import HostShard
 from ginrail.data.lazy_tensorflow import tensorflow_datasets
-from ginrail.data.loading.batches import Position, training_batches
 from ginrail.decoding import Sampler
 from ginrail.inference import load
+from ginrail.runs.folder import RunFolder
 from ginrail.runs.migrations import old_defaults
 from ginrail.runs.record import differ
+from ginrail.runs.status import RunStatus
 from ginrail.training import Trainer
 from ginrail.training.defaults import library_defaults, text_of
-from support import forms
+from support import forms, storing
+from support.checks import slow
 from support.commands import command
 
 STORED = Path(__file__).with_name("stored")
 RELEASES = sorted(path.name for path in STORED.iterdir())
+# From format 3 on, tests/support/storing.py describes what is there.
+EARLY, LATER = RELEASES[:2], RELEASES[2:]
 # A run knows the weights that it started from by their full path, which a test's copy changes.
 MOVED = {
     ("2", "branch"): {"Trainer.branch_from"},
@@ -48,16 +49,14 @@ def test_the_version_is_shown():
     assert shown == f"ginrail {importlib.metadata.version('ginrail')}\n"
 
 
-@pytest.fixture(params=RELEASES)
-def expected(request, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(STORED / request.param, tmp_path / "copy"))
+@pytest.fixture
+def expected(release, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / release, tmp_path / "copy"))
     return json.loads(Path("expected.json").read_text())
 
 
-@pytest.mark.parametrize(
-    "expected", [pytest.param("1", marks=pytest.mark.slow), *RELEASES[1:]], indirect=True
-)
 @pytest.mark.slow
+@pytest.mark.parametrize("release", RELEASES)
 def test_a_stored_run_opens_and_resumes(expected):
     run = Path("sweep/trials/000")
     logged = rows(run, "eval")[-1]["loss"]
@@ -71,6 +70,7 @@ def forward_pass(export, tokens):
     return forward.call(safetensors.numpy.load_file(Path(export, "weights.safetensors")), tokens)
 
 
+@pytest.mark.parametrize("release", [*EARLY, *map(slow, LATER)])
 def test_a_stored_export_gives_its_logits(expected):
     model = load("export")
     tokens = np.array([model.vocabulary.encode(expected["text"])], np.int32)
@@ -87,11 +87,15 @@ def test_an_export_of_a_newer_jax_runs_once_exported_again(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_stored_sweep_is_reported_and_extended(expected):
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_stored_sweep_is_reported_and_extended(expected, release):
     assert "Wrote 1 run(s)" in command("report", "sweep").stdout
     flags = "--config=small.gin", "--sweep=sweep.yaml", "--output_dir=sweep", "--data=text.txt"
-    advice = Process("sweep", *flags).ends(2).stderr.rpartition("as it began: ginrail ")[2]
-    result = json.loads(Process(*shlex.split(advice), "--json").ends(0).stdout)
+    arguments = "sweep", *flags
+    if release in EARLY:  # Their defaults have changed since.
+        refusal = Process(*arguments).ends(2).stderr
+        arguments = shlex.split(refusal.rpartition("as it began: ginrail ")[2])
+    result = json.loads(Process(*arguments, "--json").ends(0).stdout)
     assert result["complete"] == 2
     assert len(json.loads(Path("sweep/trials/000/run.json").read_text())["starts"]) == 1
 
@@ -104,11 +108,11 @@ def pinned(release, name):
     ("release", "name"),
     [
         pytest.param(release, name, marks=[] if name in ("images", "own") else pytest.mark.slow)
-        for release in RELEASES
+        for release in EARLY
         for name in pinned(release, "unfinished/expected.json")
     ],
 )
-def test_an_unfinished_run_opens_and_resumes_from_its_own_config(
+def test_an_early_unfinished_run_opens_and_resumes_from_its_own_config(
     tmp_path, monkeypatch, devices, release, name
 ):
     old, run = pinned(release, "unfinished/expected.json")[name], Path("runs", name)
@@ -140,6 +144,63 @@ def test_an_unfinished_run_opens_and_resumes_from_its_own_config(
     for split, figures in zip(("train", "eval"), old.get("last_rows", []), strict=False):
         last = rows(run, split)[-1]
         assert {key: last[key] for key in figures} == pytest.approx(figures, abs=1e-4)
+
+
+@pytest.fixture
+def unfinished(release, tmp_path, monkeypatch):
+    """In a copy of that folder. It gives what the release expects of it."""
+    monkeypatch.chdir(shutil.copytree(STORED / release / "unfinished", tmp_path / "copy"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return pinned(release, "unfinished/expected.json")
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("stored")  # One worker compiles what they share only once.
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [(x, name) for x in LATER for name in pinned(x, "unfinished/expected.json")["runs"]],
+)
+def test_an_unfinished_run_resumes_with_no_base_teacher_or_parent(unfinished, devices, name):
+    old, run = unfinished["runs"][name], Path("runs", name)
+    devices(old["devices"])
+    assert RunStatus(RunFolder(run)).state == "stopped"
+    model = load(run, trust_code=name == "rewards")
+    assert model.kind == old["kind"]
+    np.testing.assert_allclose(storing.logits_of(model), old["logits"], atol=1e-4)
+    # Only the data is looked for in the copy. All other paths lead nowhere.
+    config = run / "config.gin"
+    config.write_text(
+        config.read_text().replace(f"{unfinished['folder']}/data", f"{Path.cwd()}/data")
+    )
+    command("train", f"--config={config}", f"--output_dir={run}", "--json")
+    assert json.loads((run / "run.json").read_text())["starts"][-1]["step"] == 3
+    np.testing.assert_allclose(losses(run), old["losses"], atol=1e-4)
+    np.testing.assert_allclose(losses(run, "eval"), old["eval_losses"], atol=1e-4)
+    for last, figures in zip(storing.last_rows(run), old["last_rows"], strict=True):
+        assert {key: last[key] for key in figures} == pytest.approx(figures, abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("stored")
+@pytest.mark.parametrize("release", LATER)
+def test_stored_exports_of_a_tuned_model_give_their_logits(unfinished):
+    for export, logits in unfinished["exports"].items():
+        np.testing.assert_allclose(storing.logits_of(load(export)), logits, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", LATER)
+def test_a_stopped_population_ends_as_an_unbroken_one(unfinished):
+    Process(*storing.POPULATION, "--output_dir=population").ends(0)
+    for trial, old in zip(storing.trials_of("population"), unfinished["population"], strict=True):
+        assert trial == old | {"value": pytest.approx(old["value"], abs=1e-4)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", LATER)
+def test_each_form_of_file_is_split_and_ordered_as_that_release_did(tmp_path, release):
+    old, found = pinned(release, "fingerprints.json")["files"], forms.written(tmp_path)
+    assert {name: storing.digests_of(found[name]) for name in old} == old
 
 
 def test_an_old_command_that_now_means_something_else_gives_the_one_that_resumes(
@@ -184,12 +245,6 @@ def as_stored(value):
     "group", ["files", pytest.param("tensorflow", marks=pytest.mark.xdist_group("tfds"))]
 )
 def test_each_form_of_file_keeps_its_fingerprint_and_its_batches(tmp_path, group):
-    def digests(data):
-        splits, digest = as_stored(data).load(), hashlib.sha256()
-        for batch, _ in itertools.islice(training_batches(splits, HostShard(2), 0, Position()), 3):
-            digest.update(b"".join(x.tobytes() for x in (*batch.inputs, batch.target, batch.mask)))
-        return [splits.fingerprint, digest.hexdigest()[:16]]
-
     is_plain = group == "files"
     found = (
         forms.written(tmp_path)
@@ -201,7 +256,7 @@ def test_each_form_of_file_keeps_its_fingerprint_and_its_batches(tmp_path, group
         for name in ("text with a stray byte", "text with one late byte"):
             del old[name]
             found.pop(name, None)
-    now = {name: digests(data) for name, data in found.items()}
+    now = {name: storing.digests_of(as_stored(data)) for name, data in found.items()}
     if not is_plain:  # That fingerprint covered only 8 examples, and has a new version.
         assert not differ(old["tf.data"].pop(0), now["tf.data"].pop(0))
     assert now == old
