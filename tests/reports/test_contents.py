@@ -18,6 +18,8 @@ from ginrail.base.paths import as_path
 from ginrail.reports.drawing import drawn
 from ginrail.reports.figures import Curves
 from ginrail.reports.report import Report, View
+from ginrail.reports.tables import all_differences
+from ginrail.runs.folder import STAMP
 from ginrail.sweeps.results import Result, Summary, write_results
 from support.commands import command
 
@@ -120,6 +122,18 @@ def test_seeds_are_one_curve_with_a_band_that_goes_on_after_one_ends():
     assert {(10, 5), (10, 9), (20, 3), (20, 5)} <= set(
         map(tuple, axes.collections[0].get_paths()[0].vertices)
     )
+
+
+def test_runs_that_began_under_other_defaults_are_not_seeds_of_one_setting():
+    defaults = {"a": 0.9, "b": 0.9, "c": 0.5}
+    for seed, (name, value) in enumerate(defaults.items()):
+        run(name, seed=seed, **{"by_default/Adam.b1": value, STAMP: 3})
+    assert [len(x["runs"]) for x in settings(*defaults)] == [2, 1]
+    assert all_differences(Report(list(defaults), View())).lines == [
+        ["", "Adam.b1"],
+        ["a, b", "0.9"],
+        ["c", "0.5"],
+    ]
 
 
 def test_a_seed_that_diverged_leaves_its_setting_without_a_score():

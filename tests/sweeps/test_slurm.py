@@ -9,6 +9,7 @@ import pytest
 from ginrail.base import slurm
 from ginrail.sweeps import slurm as trials
 from ginrail.sweeps.messages import AGAIN, End, Request, blamed
+from ginrail.sweeps.reading import read_space
 from ginrail.sweeps.slurm import SlurmExecutor
 
 
@@ -54,6 +55,17 @@ def test_a_trial_asks_for_cores_unless_the_file_does(monkeypatch, options, cores
     monkeypatch.setattr(slurm.shutil, "which", str)
     monkeypatch.setattr(subprocess, "run", lambda *_, **__: SimpleNamespace(stdout="64\n24\n"))
     assert trials._with_cores(options).get("cpus_per_task") == cores
+
+
+@pytest.mark.parametrize(
+    ("limit", "warning"),
+    [("240", 120), ("2", 30), ("4:00:00", 120), ("4:00", 60), ("00:02:20", 35), ("1-12", 120)],
+)
+def test_a_time_limit_reaches_slurm_as_written(tmp_path, monkeypatch, limit, warning):
+    monkeypatch.setattr(slurm.shutil, "which", str)
+    (file := tmp_path / "s.yaml").write_text(f"A: [1]\nslurm: {{cpus_per_task: 1, time: {limit}}}")
+    given = SlurmExecutor(tmp_path, read_space(str(file)).slurm)._executor.parameters
+    assert (str(given["time"]), given["signal_delay_s"]) == (limit, warning)
 
 
 def test_the_host_that_failed_first_gives_the_cause_and_a_lost_one_blames_no_trial():

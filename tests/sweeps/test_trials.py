@@ -17,9 +17,12 @@ import pytest
 from ginrail.base import signals
 from ginrail.config.loading import load
 from ginrail.data import Text
+from ginrail.runs.folder import RunFolder
+from ginrail.runs.record import Record
 from ginrail.sweeps import runner
 from ginrail.sweeps.local import LocalExecutor
 from ginrail.sweeps.messages import End
+from ginrail.training.startup import computation
 from support.commands import command
 
 CASES = Path(__file__).parents[1] / "cases"
@@ -101,6 +104,22 @@ def test_a_signal_ends_the_sweep_s_own_reload_of_data(trials, monkeypatch):
         trials.rows = lambda n: monkeypatch.setattr(Text, "load", hanging) or []
 
     trials.before = change_data
+    monkeypatch.setattr(signals, "_has_abandoned", threading.Event())
+    monkeypatch.setattr(signals, "_ever_requested", threading.Event())
+    assert "with the trials saved" in sweep(status=75)
+
+
+def test_a_signal_ends_the_sweep_s_check_of_edited_code(monkeypatch):
+    def hanging(*_):
+        os.kill(os.getpid(), signal.SIGTERM)
+        pytest.fail("It went on reading the first batch.")
+
+    monkeypatch.setattr(computation, "code_in_use", lambda _: {"mine": "as it began"})
+    edited = Record(20, code={"mine": "edited"})
+    monkeypatch.setattr(
+        RunFolder, "latest_record", lambda run: edited if run.path.name == "000" else None
+    )
+    monkeypatch.setattr(computation, "of_training", hanging)
     monkeypatch.setattr(signals, "_has_abandoned", threading.Event())
     monkeypatch.setattr(signals, "_ever_requested", threading.Event())
     assert "with the trials saved" in sweep(status=75)
@@ -207,6 +226,20 @@ def test_a_sweep_whose_config_has_changed_is_given_the_command_that_goes_on():
     assert json.loads(command(*shlex.split(advice), "--json").stdout)["complete"] == 2
     began = load("out/trials/001/trial.gin").options()
     assert (began.clip_norm, began.seed) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    "added",
+    [
+        "derived: {GRU.features: 16}",
+        pytest.param("N: [16]\nderived: {GRU.features: N}", marks=pytest.mark.slow),
+    ],
+)
+def test_after_an_accepted_change_the_best_config_is_the_one_that_the_winner_ran(added):
+    sweep(f"{RATE}: [0.1]")
+    assert order(sweep(f"{RATE}: [0.2]\n{added}", "--accept_changes")) == [0, 1]
+    assert "GRU.features = 16" in Path("out/trials/001/trial.gin").read_text()
+    assert Path("out/best.gin").read_text() == Path("out/trials/000/trial.gin").read_text()
 
 
 def test_a_trial_s_folder_must_have_its_bindings(trials):

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import submitit
+import yaml
 
 from ginrail.base.errors import RunFailure, UsageError, first_line
 from ginrail.base.paths import as_path, write_whole
@@ -29,6 +30,16 @@ WARNING_SECONDS = 120
 FAILED = {"FAILED", "OUT_OF_MEMORY"}
 _ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "NODE_FAIL", "PREEMPTED", "TIMEOUT"}
 _ENDED |= {*FAILED, ""}
+
+
+class OptionsLoader(yaml.SafeLoader):
+    """It leaves 4:00:00 as written. To YAML that is 14,400, which Slurm would take for minutes."""
+
+    def construct_yaml_int(self, node: yaml.ScalarNode) -> Any:
+        return node.value if ":" in node.value else super().construct_yaml_int(node)
+
+
+OptionsLoader.add_constructor("tag:yaml.org,2002:int", OptionsLoader.construct_yaml_int)
 
 
 class Slurm:
@@ -47,9 +58,7 @@ class Slurm:
         self._renewed, self._queue = -float("inf"), _Queue()
         self._executor = submitit.SlurmExecutor(self.folder, max_pickle_size_gb=math.inf)
         options = {"job_name": "ginrail", "time": 60, **options}
-        is_minutes = isinstance(options["time"], int) and options["time"] > 0
-        # A quarter of a short limit, or the warning would come before the first step.
-        warning = min(WARNING_SECONDS, options["time"] * 15) if is_minutes else WARNING_SECONDS
+        warning = _warning_seconds(options["time"])
         try:
             self._executor.update_parameters(**{"signal_delay_s": warning, **options})
         except ValueError as error:
@@ -155,6 +164,13 @@ def fewest_cores(partition: str | None) -> int:
     command = ["sinfo", "-h", "-e", "-o", "%c", *(["-p", str(partition)] if partition else [])]
     listed = _ask(*command).stdout if shutil.which("sinfo") else ""
     return min(map(int, re.findall(r"\d+", listed)), default=1)
+
+
+def _warning_seconds(limit: int | str) -> int:
+    """A quarter of a short limit, or the warning would come before the first step."""
+    short = re.fullmatch(r"(?:0+:(?=\d+:))?(\d+)(?::(\d+))?", str(limit))  # M, M:S or 0:M:S.
+    seconds = 60 * int(short[1]) + int(short[2] or 0) if short else 0
+    return min(WARNING_SECONDS, seconds // 4) or WARNING_SECONDS
 
 
 def _states_of(jobs: Sequence[str]) -> dict[str, str]:

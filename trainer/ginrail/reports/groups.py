@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ginrail.base.direction import subset_in
 from ginrail.reports.labels import differences, independent, label_of, readable
 from ginrail.reports.metrics import Metric
-from ginrail.reports.runs import BRANCH_FROM, LoggedRun, Sweep
+from ginrail.reports.runs import BRANCH_FROM, LoggedRun, Sweep, changed_defaults
 from ginrail.runs.basis import Texts
 from ginrail.runs.totals import Scale
 from ginrail.sweeps.results import Result, grouped, ranking
@@ -113,8 +113,10 @@ def _of_sweep(sweep: Sweep, is_alone: bool) -> list[Group]:
 def _of_runs(runs: Sequence[LoggedRun]) -> list[Group]:
     members: list[list[LoggedRun]] = []
     for run in runs:
-        own = next((others for others in members if _is_another_seed(run, others)), None)
-        members.append([run]) if own is None else own.append(run)
+        if own := next((others for others in members if _is_another_seed(run, others)), None):
+            own.append(run)
+        else:
+            members.append([run])
     # A macro or an option of the Trainer is more likely to lead than to follow.
     ordered = [
         dict(sorted(own[0].bindings.items(), key=lambda x: ("." in x[0], "Trainer." not in x[0])))
@@ -134,8 +136,12 @@ def _of_runs(runs: Sequence[LoggedRun]) -> list[Group]:
 
 
 def _is_another_seed(run: LoggedRun, others: Sequence[LoggedRun]) -> bool:
-    is_same = (run.bindings, run.fingerprint) == (others[0].bindings, others[0].fingerprint)
-    return is_same and run.seed not in {other.seed for other in others}
+    first = others[0]
+    return (
+        (run.bindings, run.fingerprint) == (first.bindings, first.fingerprint)
+        and run.seed not in {other.seed for other in others}
+        and not changed_defaults([run, first])
+    )
 
 
 def _settings(bindings: Sequence[Texts]) -> list[Texts]:

@@ -1,6 +1,7 @@
 """Runs and sweeps as their files describe them. None of the user's code is imported."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -38,7 +39,7 @@ class LoggedRun:
     rows: list[LoggedRow]
     # Each value as a config would write it. The seed is not among them.
     bindings: dict[str, str]
-    # What its config says that the others were.
+    # Those of the day that it began.
     defaults: dict[str, str]
     seed: str
     fingerprint: str
@@ -128,6 +129,12 @@ def read_all(paths: Sequence[str]) -> tuple[list[LoggedRun], list[Sweep]]:
             raise UsageError(f"{folder.path} is neither a run nor a sweep. Name an --output_dir.")
     trials = {run.path for sweep in sweeps for run in sweep.runs.values()}
     return [run for run in runs if run.path not in trials], sweeps
+
+
+def changed_defaults(runs: Sequence[LoggedRun]) -> set[str]:
+    """The options whose default wasn't the same when each of these began."""
+    pairs = {pair for run in runs for pair in run.defaults.items() if pair[0] not in run.bindings}
+    return {key for key, count in Counter(key for key, _ in pairs).items() if count > 1}
 
 
 def _sweep(name: str, folder: RunFolder) -> Sweep:

@@ -107,7 +107,10 @@ def _folders_under(top: epath.Path) -> Iterator[tuple[epath.Path, Kind]]:
 def _fill(listed: Listed, runs: Mapping[str, Listed]) -> None:
     """One that can't be read hides none of the others."""
     try:
-        _fill_run(listed) if listed.kind == "run" else _fill_sweep(listed, runs)
+        if listed.kind == "run":
+            _fill_run(listed)
+        else:
+            _fill_sweep(listed, runs)
     except (UsageError, OSError) as error:
         if is_outage(error):
             raise

@@ -9,7 +9,7 @@ from ginrail.reports.groups import Group, Score
 from ginrail.reports.labels import differences, readable, short_keys, value_of
 from ginrail.reports.metrics import Metric
 from ginrail.reports.report import Report
-from ginrail.reports.runs import Sweep
+from ginrail.reports.runs import Sweep, changed_defaults
 from ginrail.runs.totals import Scale
 from ginrail.sweeps.display import brief
 from ginrail.sweeps.results import keys_of
@@ -106,7 +106,12 @@ def setting_columns(groups: Sequence[Group]) -> dict[str, list[str]]:
 def all_differences(report: Report) -> Table:
     """With the longer side down the page."""
     groups = [group for group in report.groups if group.runs]
-    columns = differences([dict(sorted(group.bindings.items())) for group in groups])
+    changed = changed_defaults([group.runs[0] for group in groups])
+    settings = [
+        {key: x for key, x in group.runs[0].defaults.items() if key in changed} | group.bindings
+        for group in groups
+    ]
+    columns = differences([dict(sorted(setting.items())) for setting in settings])
     names = [x.runs[0].name if len(x.runs) == 1 else x.label for x in groups]
     table = [["", *names], *([key, *map(brief, values)] for key, values in columns.items())]
     if 1 < len(table) <= len(groups):

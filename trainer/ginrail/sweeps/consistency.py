@@ -22,6 +22,7 @@ from ginrail.sweeps.messages import TRIAL_CONFIG
 from ginrail.sweeps.results import folder_of
 from ginrail.sweeps.study import Study, Trial
 from ginrail.training.options import Options
+from ginrail.training.settings import config_text
 from ginrail.training.startup import computation
 
 # If a sweep varies its data, so many of the latest variants are loaded again when a new one shows.
@@ -45,6 +46,9 @@ class Consistency:
         self._code = computation.code_in_use(self.experiment.built()[0].modules)
         if self._fingerprint() != self.definition.fingerprints[FINGERPRINT]:
             raise UsageError(UNSEEDED)
+
+    def folder_of(self, number: int) -> epath.Path:
+        return self.folder / folder_of(number)
 
     def require_same_config(self) -> None:
         """Each trial's config is made from the files as they are when it starts."""
@@ -102,7 +106,8 @@ class Consistency:
         """Writes the trial's config, or checks that what its folder holds is this trial's."""
         config = self.folder_of(trial.number) / TRIAL_CONFIG
         if config.exists():
-            self._require_bindings(trial, config, text)
+            if text is not None:
+                self._require_bindings(trial, config, text)
             if not self.accept_changes and not self.has_right_data(trial.number):
                 self.set_aside(trial.number)
         elif any(not name.startswith(".") for name in names_in(config.parent)):
@@ -110,6 +115,14 @@ class Consistency:
         if not config.exists() and text is not None:
             _write_config(config, text.encode())
         return config
+
+    def other_config_of(self, number: int, text: str | None) -> str | None:
+        """The config that a trial ran, if an accepted change has made that other than `text`."""
+        config = self.folder_of(number) / TRIAL_CONFIG
+        if not config.exists() or (text is not None and not self._changes(config, text)):
+            return None
+        load(config)
+        return config_text()
 
     def has_right_data(self, number: int) -> bool:
         """False if the trial alone had other data. If the sweep's has changed, it raises."""
@@ -130,9 +143,10 @@ class Consistency:
         _write_config(run / TRIAL_CONFIG, (aside / TRIAL_CONFIG).read_bytes())
         warn(f"Trial {number} had other {other}, and must begin again. That run is {aside}.")
 
-    def _require_bindings(self, trial: Trial, config: epath.Path, text: str | None) -> None:
-        if text is None or config.read_bytes() == text.encode():
-            return
+    def _changes(self, config: epath.Path, text: str) -> dict[str, str]:
+        """From a trial's stored config to `text`."""
+        if config.read_bytes() == text.encode():
+            return {}
         with tempfile.TemporaryDirectory() as scratch:
             Path(scratch, TRIAL_CONFIG).write_bytes(text.encode())
             both = [load(file) for file in (config, Path(scratch, TRIAL_CONFIG))]
@@ -143,8 +157,11 @@ class Consistency:
             for x in both
         )
         defaults = self.definition.defaults
-        changes = changed_bindings(found, defaults, wanted, defaults)
-        is_other = bool(changes.keys() & varied)
+        return changed_bindings(found, defaults, wanted, defaults)
+
+    def _require_bindings(self, trial: Trial, config: epath.Path, text: str) -> None:
+        changes = self._changes(config, text)
+        is_other = bool(changes.keys() & self.experiment.space.varied)
         if is_other or (changes and not self.accept_changes):
             accept = "" if is_other else ", or pass --accept_changes to count it all the same"
             raise UsageError(
@@ -159,7 +176,8 @@ class Consistency:
     def _fingerprint_now(self, number: int) -> str | None:
         """None if its folder or its data isn't here, as when another machine ran it."""
         try:
-            return self._loaded(number)[1].fingerprint
+            with abandonable():
+                return self._loaded(number)[1].fingerprint
         except UsageError:
             return None
 
@@ -171,9 +189,10 @@ class Consistency:
         """What a trial computed otherwise than the code that this process has, if anything."""
         if not (files := self._edited(record.code)):
             return ""
-        options, splits = self._loaded(number)
-        now = computation.of_model(options, record.inputs)
-        now |= computation.of_training(options, splits)
+        with abandonable():  # It reads the data's first batch, and traces the step.
+            options, splits = self._loaded(number)
+            now = computation.of_model(options, record.inputs)
+            now |= computation.of_training(options, splits)
         is_by_loss = self.experiment.space.metric.rpartition("/")[2] == "loss"
         parts = computation.differences(record.computation, now, [computation.METRICS] * is_by_loss)
         verb = "changes" if record.computation else "may change"
@@ -184,12 +203,8 @@ class Consistency:
         # Not `RunFolder.artifacts`, which has none until the first checkpoint.
         names = [name for name in names_in(run / "tokenizer") if not name.startswith(".")]
         files = {name: (run / "tokenizer" / name).read_bytes() for name in names}
-        with abandonable():
-            options = load(run / TRIAL_CONFIG).options()
-            return options, splits_of(options.data, files)
-
-    def folder_of(self, number: int) -> epath.Path:
-        return self.folder / folder_of(number)
+        options = load(run / TRIAL_CONFIG).options()
+        return options, splits_of(options.data, files)
 
 
 def _write_config(file: epath.Path, content: bytes) -> None:

@@ -34,7 +34,7 @@ class Experiment:
         """The first setting stands for what all of them share."""
         setting = self._derivation.completed(setting or next(self.space.landmarks()))
         own = [
-            replace(read_flag(f"{key}={value}"), where=self.space.places.get(key, "seeds"))
+            replace(read_flag(f"{key}={value}"), where=self._place_of(key))
             for key, value in setting.items()
             if not self._is_only_for_formulas(key)
         ]
@@ -94,6 +94,9 @@ class Experiment:
     def _derivation(self) -> Derivation:
         return Derivation(self.space.derived, list(self.space.places), self._written)
 
+    def _place_of(self, key: str) -> str:
+        return self.space.places.get(key, "seeds" if key == "Trainer.seed" else "an earlier sweep")
+
     def _is_only_for_formulas(self, key: str) -> bool:
         if "." in key or not any(key in x.values() for x in self._derivation.inputs.values()):
             return False
@@ -109,7 +112,7 @@ class Experiment:
                 continue
             if setting.get(key, "None") != "None":
                 raise UsageError(
-                    f"{self.space.places[key]}: {key} has no effect, since {deciding} decides how "
+                    f"{self._place_of(key)}: {key} has no effect, since {deciding} decides how "
                     "long a trial is. Drop one of them."
                 )
             for formula, inputs in self._derivation.inputs.items():

@@ -21,7 +21,7 @@ _OPERATORS: dict[type, Callable[..., float]] = {
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
     ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
+    ast.FloorDiv: lambda x, y: math.floor(_tidied(x / y)),
     ast.Pow: math.pow,  # In floats, a huge power overflows at once.
     ast.USub: operator.neg,
 }
@@ -125,7 +125,8 @@ class Derivation:
         for formula in self._order:
             numbers = {}
             for name, key in self.inputs[formula].items():
-                text = own[key] if key in own else self._config[key]
+                # A setting from before an accepted change may lack it.
+                text = own.get(key) or self._config.get(key, "unbound")
                 if not re.fullmatch(NUMBER, text):
                     raise formula.error(f"needs a number, but {key} is {text[:80]}")
                 numbers[name] = float(text)

@@ -26,7 +26,7 @@ class PopulationRunner(Runner):
         # The trials that have no more checkpoints to lose, and those that have only their last.
         self._cleared, self._thinned = set[int](), set[int]()
 
-    def config_text(self, trial: Trial) -> str:
+    def _config_text(self, trial: Trial) -> str:
         ancestors = lineage(self.study.results(), trial.number)
         history = {x.after + 1: x.setting for x in ancestors}
         return self.histories.config_text(history, trial.seed)
@@ -57,9 +57,10 @@ class PopulationRunner(Runner):
         is_last = all(x.state != "paused" for x in results[-self._size :])
         return is_last and super()._is_over(results)
 
-    def _fill(self) -> None:
-        super()._fill()
+    def _fill(self) -> bool:
+        has_taken = super()._fill()
         self._free_space(self.study.results())
+        return has_taken
 
     def _free_space(self, results: list[Result]) -> None:
         """A generation's states are needed until the next has ended, and has a survivor."""

@@ -13,6 +13,7 @@ from ginrail.base.errors import UsageError, did_you_mean
 from ginrail.base.paths import as_path, names_in
 from ginrail.base.ranges import Count, Natural, checked
 from ginrail.base.shipped import SHIPPED
+from ginrail.base.slurm import OptionsLoader
 from ginrail.config.reading import MAX_BYTES, read_flag, text_of
 from ginrail.config.statements import located
 from ginrail.sweeps.formulas import NUMBER, Formula
@@ -79,7 +80,7 @@ class _Line(NamedTuple):
 
     def checked(self, name: str, annotation: Any) -> Any:
         with located(self.where):
-            return checked(name, yaml.SafeLoader("").construct_document(self.node), annotation)
+            return checked(name, OptionsLoader("").construct_document(self.node), annotation)
 
     def refuse(self, problem: str) -> NoReturn:
         raise UsageError(f"{self.where}: {problem}")
@@ -99,8 +100,6 @@ class _Reader:
         axes: list[Choices | Range] = []
         options: dict[str, Any] = {}
         lines = self._lines(root) if root else {}
-        if "parameters" in lines:
-            lines |= self._lines(lines.pop("parameters").node)
         for key, line in lines.items():
             if key in _OPTIONS:
                 options[key] = line.checked(key, _OPTIONS[key])

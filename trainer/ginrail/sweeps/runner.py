@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ginrail.base.errors import Interrupted, Stop, UsageError
 from ginrail.base.paths import is_remote
 from ginrail.config.loading import load
 from ginrail.sweeps.consistency import UNSEEDED, Consistency
 from ginrail.sweeps.local import Executor, Job
-from ginrail.sweeps.messages import AGAIN, TRIAL_CONFIG, Request
+from ginrail.sweeps.messages import AGAIN, TRIAL_CONFIG, End, Request
 from ginrail.sweeps.pod import STOPPED
 from ginrail.sweeps.results import Result, scale_in
 from ginrail.sweeps.study import Study, Trial
@@ -45,17 +45,28 @@ class Runner:
     stop_requested: Callable[[], bool]
     # Gets all results whenever they change, and whether a trial has started or ended.
     publish: Callable[[list[Result], bool], None]
+    # By worker.
+    _running: dict[int, _Running] = field(default_factory=dict, init=False)
 
     def run(self) -> None:
         """It also waits for the trials of other machines, and takes over those of one that dies."""
-        self._running: dict[int, _Running] = {}
         try:
             self._run()
         except Stop as stop:
             self._stop(list(self._running.values()))
             raise Interrupted(STOPPED) if isinstance(stop, Interrupted) else stop from None
 
-    def config_text(self, trial: Trial) -> str:
+    def final_config(self, result: Result) -> str:
+        """The config that repeats a trial which has ended."""
+        try:
+            text = self._config_text(Trial(result.trial, result.setting, result.seed))
+        except UsageError:
+            if own := self.consistency.other_config_of(result.trial, None):
+                return own
+            raise
+        return self.consistency.other_config_of(result.trial, text) or text
+
+    def _config_text(self, trial: Trial) -> str:
         return self.consistency.experiment.config_text(trial.setting, trial.seed)
 
     def _request_for(self, trial: Trial, trainer: Trainer) -> Request:
@@ -66,7 +77,7 @@ class Runner:
         return "complete", ""
 
     def _is_over(self, results: list[Result]) -> bool:
-        return all(result.state != "running" for result in results) and not self._has_more
+        return all(result.state != "running" for result in results)
 
     def _run(self) -> None:
         asked, results = -float("inf"), list[Result]()
@@ -75,28 +86,31 @@ class Runner:
         while not self.stop_requested():
             has_ended = any([self._attend(worker) for worker in list(self._running)])  # noqa: C419
             if has_ended or time.monotonic() - asked > ASK_SECONDS:
-                self._fill()
+                has_taken = self._fill()
                 asked, before, results = time.monotonic(), results, self.study.results()
                 self.publish(self._live(results), before != results)
-                if self._is_over(results):
+                if not has_taken and self._is_over(results):
                     return
             self.executor.wait(pause)
         raise Interrupted(STOPPED)
 
-    def _fill(self) -> None:
-        self._has_more = False
+    def _fill(self) -> bool:
+        """Gives each idle worker a trial, and returns whether there was any to take."""
+        has_taken = False
         for worker in set(range(self.workers)) - set(self._running):
             while trial := self.study.take([x.trial.number for x in self._running.values()]):
-                self._has_more = True
+                has_taken = True
                 if self._start(trial, worker):
                     break
+        return has_taken
 
     def _start(self, trial: Trial, worker: int, is_second_try: bool = False) -> bool:
+        """Returns False if the trial has failed at once, since its config is wrong."""
         folder = self.consistency.folder_of(trial.number)
         is_new = not (folder / TRIAL_CONFIG).exists()
         self.consistency.require_same_config()
         try:
-            text = self.config_text(trial)
+            text = self._config_text(trial)
         except UsageError as error:
             # After an accepted change, a trial goes on with the config that it began with.
             if is_new:
@@ -127,31 +141,41 @@ class Runner:
             raise UsageError(UNSEEDED)
         if status == UsageError.exit_status:
             self.consistency.require_same_data()  # Or else the trial would take the blame.
-        for step, value in evaluations:
-            if running.is_pruned or not self.study.should_stop(number, step, value):
-                continue
-            if watch.step < watch.last_step:
-                running.is_pruned = True
-                running.job.stop()  # It saves first, so that `eval` and `sample` work on it.
+        self._prune_if_poor(running, evaluations)
         if end is None:
             return False
         self.consistency.require_same_code_in(number)
         if running.is_pruned and status != 0:
             return self._end(worker, "pruned")
         if status == AGAIN.status or end.is_outage:
-            running.restarts = 1 if watch.step > running.step_at_restart else running.restarts + 1
-            running.step_at_restart = watch.step
-            if running.restarts > MAX_RESTARTS:
-                cause = f"stopped {running.restarts} times without progress"
-                return self._end(worker, "failed", end.cause if end.is_outage else cause)
-            running.job = self.executor.start(running.request, worker)
-            return False
+            return self._restart(worker, end)
         if cause := end.cause if status else watch.lack_of_result:
             return self._end(worker, "failed", cause)
         self.consistency.require_same_eval_set(number)
         return self._end(worker, *self._outcome(watch))
 
+    def _prune_if_poor(self, running: _Running, evaluations: list[tuple[int, float]]) -> None:
+        for step, value in evaluations:
+            if running.is_pruned or not self.study.should_stop(running.trial.number, step, value):
+                continue
+            if running.watch.step < running.watch.last_step:
+                running.is_pruned = True
+                running.job.stop()  # It saves first, so that `eval` and `sample` work on it.
+
+    def _restart(self, worker: int, end: End) -> bool:
+        """From its checkpoint, after an end that wasn't its fault."""
+        running = self._running[worker]
+        step = running.watch.step
+        running.restarts = 1 if step > running.step_at_restart else running.restarts + 1
+        running.step_at_restart = step
+        if running.restarts > MAX_RESTARTS:
+            cause = f"stopped {running.restarts} times without progress"
+            return self._end(worker, "failed", end.cause if end.is_outage else cause)
+        running.job = self.executor.start(running.request, worker)
+        return False
+
     def _begin_again(self, worker: int) -> bool:
+        """From step 0, since it has trained on other data."""
         self._stop([running := self._running[worker]])
         del self._running[worker]
         self.consistency.set_aside(running.trial.number)
@@ -160,7 +184,7 @@ class Runner:
     def _end(self, worker: int, state: str, cause: str = "") -> bool:
         running = self._running.pop(worker)
         watch = running.watch
-        value = watch.result if state == "complete" else watch.value
+        value = watch.result if state == "complete" else None
         scale = scale_in(watch.folder, steps := watch.steps_taken)
         self.study.end(running.trial.number, state, steps, value, cause, **scale._asdict())
         return True

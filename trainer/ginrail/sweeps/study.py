@@ -12,7 +12,7 @@ from ginrail.runs.migrations import old_defaults
 from ginrail.runs.record import require_known_format
 from ginrail.sweeps.definition import Definition
 from ginrail.sweeps.evolution import next_member
-from ginrail.sweeps.results import FORMAT_VERSION, Result
+from ginrail.sweeps.results import FORMAT_VERSION, Result, Summary
 from ginrail.sweeps.space import Setting, Space
 from ginrail.sweeps.storage import Storage
 
@@ -126,6 +126,16 @@ class Study:
             return Result(trial.number, state, value, **trial.user_attrs["start"], **end)
 
         return [result(trial) for trial in self._trials() if "start" in trial.user_attrs]
+
+    def summary(self) -> Summary:
+        space = self._space
+        return Summary(
+            self.results(),
+            space.metric,
+            space.direction,
+            is_checked=True,
+            population=space.population,
+        )
 
     def _add(self, trials: list[FrozenTrial]) -> bool:
         """False if none is left. One with fixed parameters is added in one transaction."""

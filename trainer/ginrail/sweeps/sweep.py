@@ -17,10 +17,10 @@ from ginrail.sweeps.histories import Histories
 from ginrail.sweeps.local import Executor
 from ginrail.sweeps.messages import Request
 from ginrail.sweeps.population import PopulationRunner
-from ginrail.sweeps.results import Rank, Result, Summary
+from ginrail.sweeps.results import Rank, Result
 from ginrail.sweeps.runner import Runner
 from ginrail.sweeps.storage import Storage
-from ginrail.sweeps.study import Study, Trial
+from ginrail.sweeps.study import Study
 from ginrail.sweeps.survey import surveyed
 
 
@@ -56,20 +56,6 @@ def sweep(
         )
     optuna.logging.set_verbosity(optuna.logging.ERROR)
 
-    def publish(found: list[Result], has_changed: bool) -> None:
-        lock.check()
-        display.show(found)
-        if has_changed:
-            with storage.exclusive():
-                summary = Summary(
-                    study.results(),
-                    space.metric,
-                    space.direction,
-                    is_checked=True,
-                    population=space.population,
-                )
-                results.write_results(path, summary)
-
     with contextlib.ExitStack() as stack:
         stop = stack.enter_context(stop_requests())
         lock = stack.enter_context(folder.claimed(path, not is_shared))
@@ -83,6 +69,14 @@ def sweep(
             say(f"Continuing with a change. {line}")
         consistency = Consistency(experiment, definition, study, path, accept_changes)
         consistency.require_same_code()
+
+        def publish(live: list[Result], has_changed: bool) -> None:
+            lock.check()
+            display.show(live)
+            if has_changed:
+                with storage.exclusive():
+                    results.write_results(path, study.summary())
+
         request = Request("", accept_changes, profile)
         runner = runner_of(study, consistency, executor, workers, request, stop.is_set, publish)
         runner.run()
@@ -92,7 +86,7 @@ def sweep(
             table = path / "results.csv"
             raise RunFailure(f"No setting completed. {table} has each cause.{next(causes, '')}")
         consistency.require_same_config()
-        best = runner.config_text(Trial(ranks[0].trials[0], ranks[0].setting, space.seeds[0]))
+        best = runner.final_config(next(x for x in found if x.trial == ranks[0].trials[0]))
         with storage.exclusive():
             write_whole(path / "best.gin", best.encode())
     return found, ranks

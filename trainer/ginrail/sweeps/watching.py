@@ -21,7 +21,7 @@ class Watch:
         # The last line that was read, and where it ends.
         self._line, self._offset = b"", 0
         self.step = 0
-        self.evaluations: dict[int, float] = {}
+        self._evaluations: dict[int, float] = {}
 
     @property
     def last_step(self) -> float:
@@ -30,16 +30,12 @@ class Watch:
         return self._last_step or math.inf
 
     @property
-    def value(self) -> float | None:
-        latest = self.evaluations[max(self.evaluations)] if self.evaluations else None
-        return latest if self.lack_of_result else self._last_evaluation[self._metric]
-
-    @property
-    def result(self) -> float | None:
+    def result(self) -> float:
         """Of a trial that has finished. One that was ended early had usually got worse."""
+        last = self._last_evaluation[self._metric]
         if self._space.is_by_best or self._last_evaluation["step"] < self.last_step:
-            return self._space.best_of([self.value, *self.evaluations.values()])
-        return self.value
+            return self._space.best_of([last, *self._evaluations.values()])
+        return last
 
     @property
     def lack_of_result(self) -> str:
@@ -59,12 +55,14 @@ class Watch:
             # Not that of the weights it starts from, or of someone who has trained it further.
             if not self._after < row["step"] <= self.last_step:
                 continue
-            self.step, value = row["step"], row.get(self._metric)
-            if row["split"] == "eval":
-                is_same = self._last_evaluation.get("step") == self.step
-                self._last_evaluation = (self._last_evaluation if is_same else {}) | row
-            if row["split"] == "eval" and value is not None and self.step not in self.evaluations:
-                new.append((self.step, self.evaluations.setdefault(self.step, value)))
+            self.step = step = row["step"]
+            if row["split"] != "eval":
+                continue
+            is_same = self._last_evaluation.get("step") == step
+            self._last_evaluation = (self._last_evaluation if is_same else {}) | row
+            if (value := row.get(self._metric)) is not None and step not in self._evaluations:
+                self._evaluations[step] = value
+                new.append((step, value))
         return new
 
     def _new_rows(self) -> Iterator[dict[str, Any]]:
