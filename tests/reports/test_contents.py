@@ -15,8 +15,8 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from ginrail.base.paths import as_path
-from ginrail.reports.drawing import drawn
-from ginrail.reports.figures import Curves
+from ginrail.reports.figures.curves import Curves
+from ginrail.reports.figures.drawing import drawn
 from ginrail.reports.report import Report, View
 from ginrail.reports.tables import all_differences
 from ginrail.runs.folder import STAMP

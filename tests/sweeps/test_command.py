@@ -25,8 +25,8 @@ from drills.processes import (
     train,
 )
 from ginrail.base import slurm
-from ginrail.sweeps.messages import AGAIN, Request
-from ginrail.sweeps.slurm import run_trial
+from ginrail.sweeps.workers.messages import AGAIN, Request
+from ginrail.sweeps.workers.slurm import run_trial
 from support import samples
 from support.sandbox import with_no_route_out
 from support.servers import ask, start_postgres, start_slurm, until

@@ -8,8 +8,8 @@ import pytest
 
 from ginrail import UsageError
 from ginrail.sweeps.experiment import Experiment
-from ginrail.sweeps.formulas import Formula
-from ginrail.sweeps.reading import read_space
+from ginrail.sweeps.search.formulas import Formula
+from ginrail.sweeps.search.reading import read_space
 from support.commands import CASES, MICRO, command
 
 

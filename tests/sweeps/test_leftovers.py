@@ -12,8 +12,8 @@ import jax
 import numpy as np
 import pytest
 
-from ginrail.sweeps import leftovers
-from ginrail.sweeps.leftovers import Baseline
+from ginrail.sweeps.workers import leftovers
+from ginrail.sweeps.workers.leftovers import Baseline
 
 MODULE = """
 import dataclasses, logging, threading

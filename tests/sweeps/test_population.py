@@ -10,14 +10,14 @@ from matplotlib.figure import Figure
 from ginrail import UsageError
 from ginrail.base.paths import as_path
 from ginrail.config.loading import load
-from ginrail.reports.lineage import Lineage
+from ginrail.reports.figures.lineage import Lineage
 from ginrail.reports.report import Report, View
 from ginrail.sweeps.definition import Definition
-from ginrail.sweeps.evolution import next_member
 from ginrail.sweeps.experiment import Experiment
-from ginrail.sweeps.histories import Histories
-from ginrail.sweeps.reading import read_space
+from ginrail.sweeps.population.evolution import next_member
+from ginrail.sweeps.population.histories import Histories
 from ginrail.sweeps.results import Result, Summary, write_results
+from ginrail.sweeps.search.reading import read_space
 from ginrail.sweeps.storage import Storage
 from ginrail.sweeps.study import Study
 from ginrail.sweeps.survey import surveyed

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from ginrail.base import slurm
-from ginrail.sweeps import slurm as trials
-from ginrail.sweeps.messages import AGAIN, End, Request, blamed
-from ginrail.sweeps.reading import read_space
-from ginrail.sweeps.slurm import SlurmExecutor
+from ginrail.sweeps.search.reading import read_space
+from ginrail.sweeps.workers import slurm as trials
+from ginrail.sweeps.workers.messages import AGAIN, End, Request, blamed
+from ginrail.sweeps.workers.slurm import SlurmExecutor
 
 
 def test_one_squeue_serves_all_trials(tmp_path, monkeypatch):

@@ -11,12 +11,12 @@ from ginrail.base.shipped import SHIPPED
 from ginrail.sweeps.definition import Definition
 from ginrail.sweeps.experiment import Experiment
 from ginrail.sweeps.local import shares_for
-from ginrail.sweeps.messages import End
-from ginrail.sweeps.reading import read_space
 from ginrail.sweeps.results import Summary, ranking, write_results
+from ginrail.sweeps.search.reading import read_space
 from ginrail.sweeps.storage import Storage
 from ginrail.sweeps.study import Study
 from ginrail.sweeps.survey import surveyed
+from ginrail.sweeps.workers.messages import End
 
 
 def space_of(tmp_path, text):

@@ -21,7 +21,7 @@ from ginrail.runs.folder import RunFolder
 from ginrail.runs.record import Record
 from ginrail.sweeps import runner
 from ginrail.sweeps.local import LocalExecutor
-from ginrail.sweeps.messages import End
+from ginrail.sweeps.workers.messages import End
 from ginrail.training.startup import computation
 from support.commands import command
 

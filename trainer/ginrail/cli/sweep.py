@@ -16,9 +16,10 @@ from ginrail.base.signals import stop_requests
 from ginrail.cli.arguments import CONFIG, HOSTS, JSON, Flag
 from ginrail.cli.train import profiled_steps
 from ginrail.parallel.cloud import cluster_in
-from ginrail.sweeps.local import Executor, LocalExecutor
-from ginrail.sweeps.messages import Setup
-from ginrail.sweeps.pod import Pod
+from ginrail.sweeps.local import LocalExecutor
+from ginrail.sweeps.workers.interface import Executor
+from ginrail.sweeps.workers.messages import Setup
+from ginrail.sweeps.workers.pod import Pod
 
 USAGE = "ginrail sweep --config=FILE --sweep=FILE [--output_dir=DIR] [--workers=N] [--trials=N]"
 FLAGS = [
@@ -84,9 +85,9 @@ def _sweep(flags: Any, name: str, folder: str, executor: Executor | None) -> Non
     from ginrail.parallel.plugins import idle_accelerator
     from ginrail.sweeps.display import describe_ranking
     from ginrail.sweeps.experiment import Experiment
-    from ginrail.sweeps.reading import read_space
-    from ginrail.sweeps.slurm import SlurmExecutor
+    from ginrail.sweeps.search.reading import read_space
     from ginrail.sweeps.sweep import sweep
+    from ginrail.sweeps.workers.slurm import SlurmExecutor
 
     gc.freeze()
     gc.enable()

@@ -20,10 +20,10 @@ from ginrail.base.errors import UsageError
 from ginrail.base.paths import as_path
 from ginrail.base.signals import abandonable, has_abandoned_work, stop_requests, was_ever_signalled
 from ginrail.cli import main, streams
-from ginrail.sweeps.messages import AGAIN, STOP, TRIAL_CONFIG, End, Ready, Request
+from ginrail.sweeps.workers.messages import AGAIN, STOP, TRIAL_CONFIG, End, Ready, Request
 
 if TYPE_CHECKING:
-    from ginrail.sweeps.leftovers import Baseline
+    from ginrail.sweeps.workers.leftovers import Baseline
 
 Inbox = queue.SimpleQueue[Any]
 # For threads that a trial has left, and that would hold up the exit for ever.
@@ -52,7 +52,7 @@ def _serve(sweep: Connection, inbox: Inbox) -> End:
     from ginrail.config.importing import import_all
     from ginrail.config.reading import read_files
     from ginrail.parallel import compilation_cache, hosts
-    from ginrail.sweeps.leftovers import Baseline
+    from ginrail.sweeps.workers.leftovers import Baseline
 
     gc.freeze()
     gc.enable()

@@ -64,6 +64,11 @@ def label_of(setting: Texts) -> str:
     return ", ".join(f"{short[key]}={value}" for key, value in setting.items() if value)
 
 
+def printable(text: str) -> str:
+    """A line break would end a row, and XML has no control characters."""
+    return "".join(c if c.isprintable() else " " for c in text)
+
+
 def _follows(values: list[str], leader: list[str]) -> bool:
     """Any two bindings of two runs change together, so that alone is no evidence."""
     pairs = Counter(zip(values, leader, strict=True))

@@ -1,17 +1,18 @@
 """A report as one HTML page that needs nothing else."""
 
-from collections.abc import Sequence
 from html import escape
 
 from ginrail.reports import tables
-from ginrail.reports.drawing import drawn
-from ginrail.reports.figures import Effects, named, plots
-from ginrail.reports.lineage import lineages
+from ginrail.reports.figures import effect_plots, lineage_plots, metric_plots
+from ginrail.reports.figures.curves import named
+from ginrail.reports.figures.drawing import drawn
+from ginrail.reports.figures.layout import Plot
+from ginrail.reports.figures.scaling import ScalingPlot
 from ginrail.reports.metrics import summary
 from ginrail.reports.ownership import HTML_START
 from ginrail.reports.report import Report
+from ginrail.reports.scaling import Scaling
 from ginrail.reports.table_formats import as_html
-from ginrail.sweeps.results import keys_of
 
 _HEAD = """<style>
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 72em; margin: 2em auto; padding: 0 1em; }
@@ -37,18 +38,15 @@ def results_title(report: Report) -> str:
     return f"Ranking of {', and of '.join(rankings)}" if rankings else "Results"
 
 
-def page(report: Report, first: Sequence[tuple[str, str]] = ()) -> str:
-    """`first` has further sections' titles and HTML."""
-    sections = [
-        *first,
+def page(report: Report, scaling: Scaling | None) -> str:
+    sections = []
+    if scaling:
+        sections.append((Scaling.TITLE, _svg(ScalingPlot(scaling)) + as_html(scaling.table())))
+    sections += [
         (results_title(report), as_html(tables.results(report, lists_trials=True))),
-        *(("Population", drawn([x], "svg").decode()) for x in lineages(report.sweeps)),
-        ("Learning curves", drawn(plots(report), "svg").decode() + _caption(report)),
-        *(
-            (f"{x.metric} against each parameter", drawn([Effects(x)], "svg").decode())
-            for x in report.sweeps
-            if keys_of(x.results) and not x.population
-        ),
+        *(("Population", _svg(x)) for x in lineage_plots(report)),
+        ("Learning curves", _svg(*metric_plots(report)) + _caption(report)),
+        *((f"{x.sweep.metric} against each parameter", _svg(x)) for x in effect_plots(report)),
         ("Bindings that differ", as_html(tables.all_differences(report))),
         ("Resumes", as_html(tables.resumes(report))),
         *((f"Trials of {x.name}", as_html(tables.trials(x))) for x in report.sweeps),
@@ -58,6 +56,10 @@ def page(report: Report, first: Sequence[tuple[str, str]] = ()) -> str:
             sections.append((f"A sample of {run.name}", f"<pre>{escape(run.sample)}</pre>"))
     body = "".join(f"<h2>{escape(title)}</h2>\n{html}\n" for title, html in sections if html)
     return HTML_START + _HEAD + body
+
+
+def _svg(*plots: Plot) -> str:
+    return drawn(plots, "svg").decode()
 
 
 def _caption(report: Report) -> str:

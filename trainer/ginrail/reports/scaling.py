@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 
 class Scaling:
+    TITLE = "Scaling laws"
+
     def __init__(self, report: Report) -> None:
         names = [sweep.metric for sweep in report.sweeps] or ["loss"]
         self.metric = report.tabulated[0] if report.view.metrics else Metric("eval", names[0])

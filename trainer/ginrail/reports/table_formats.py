@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from ginrail.reports.labels import printable
 from ginrail.reports.ownership import CSV_FIRST, CSV_LAST, LATEX_MARK, MARKDOWN_MARK
 from ginrail.reports.report import Report
 from ginrail.reports.tables import Cell, Number, Table, setting_columns
@@ -24,11 +25,6 @@ _LATEX = {c: f"\\{c}" for c in "#$%&_{}"} | {
     "[": "{[}",
     "*": "{*}",
 }
-
-
-def printable(text: str) -> str:
-    """A line break would end a row, and XML has no control characters."""
-    return "".join(c if c.isprintable() else " " for c in text)
 
 
 def as_html(table: Table) -> str:

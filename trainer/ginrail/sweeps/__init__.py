@@ -1,1 +1,1 @@
-"""Sweeps: Optuna chooses the settings and stops poor trials, and each trial is a `train`."""
+"""Sweeps: Optuna chooses the settings and stops poor trials, and workers train them."""

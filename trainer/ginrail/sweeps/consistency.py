@@ -18,9 +18,9 @@ from ginrail.runs.folder import RunFolder
 from ginrail.runs.record import Record, changes_between, differ
 from ginrail.sweeps.definition import EVAL_SET, FINGERPRINT, Definition, changed_bindings
 from ginrail.sweeps.experiment import Experiment, portable_bindings, splits_of
-from ginrail.sweeps.messages import TRIAL_CONFIG
 from ginrail.sweeps.results import folder_of
 from ginrail.sweeps.study import Study, Trial
+from ginrail.sweeps.workers.messages import TRIAL_CONFIG
 from ginrail.training.options import Options
 from ginrail.training.settings import config_text
 from ginrail.training.startup import computation
@@ -119,10 +119,15 @@ class Consistency:
     def other_config_of(self, number: int, text: str | None) -> str | None:
         """The config that a trial ran, if an accepted change has made that other than `text`."""
         config = self.folder_of(number) / TRIAL_CONFIG
-        if not config.exists() or (text is not None and not self._changes(config, text)):
+        if not config.exists():
             return None
-        load(config)
-        return config_text()
+        try:
+            if text is not None and not self._changes(config, text):
+                return None
+            load(config)
+        except UsageError:  # It names code that the change has removed.
+            return config.read_text()
+        return config_text()  # With the defaults of its day, which releases 0.1 and 0.2 left out.
 
     def has_right_data(self, number: int) -> bool:
         """False if the trial alone had other data. If the sweep's has changed, it raises."""

@@ -14,8 +14,8 @@ from ginrail.config.reading import read_files, read_flag
 from ginrail.config.statements import Binding
 from ginrail.data.loading.sources import Splits
 from ginrail.sweeps.definition import EVAL_SET, FINGERPRINT, Definition
-from ginrail.sweeps.formulas import Derivation
-from ginrail.sweeps.space import Setting, Space
+from ginrail.sweeps.search.formulas import Derivation
+from ginrail.sweeps.search.space import Setting, Space
 from ginrail.training import Trainer
 from ginrail.training.held_out import HeldOut, load_data, sets_of
 from ginrail.training.options import BUDGETS

@@ -8,12 +8,11 @@ from ginrail.base.errors import Interrupted, Stop, UsageError
 from ginrail.base.paths import is_remote
 from ginrail.config.loading import load
 from ginrail.sweeps.consistency import UNSEEDED, Consistency
-from ginrail.sweeps.local import Executor, Job
-from ginrail.sweeps.messages import AGAIN, TRIAL_CONFIG, End, Request
-from ginrail.sweeps.pod import STOPPED
 from ginrail.sweeps.results import Result, scale_in
 from ginrail.sweeps.study import Study, Trial
 from ginrail.sweeps.watching import Watch
+from ginrail.sweeps.workers.interface import Executor, Job
+from ginrail.sweeps.workers.messages import AGAIN, STOPPED, TRIAL_CONFIG, End, Request
 from ginrail.training import Trainer
 
 POLL_SECONDS, ASK_SECONDS = 0.1, 2

@@ -11,9 +11,9 @@ from optuna.trial import FrozenTrial, TrialState
 from ginrail.runs.migrations import old_defaults
 from ginrail.runs.record import require_known_format
 from ginrail.sweeps.definition import Definition
-from ginrail.sweeps.evolution import next_member
+from ginrail.sweeps.population.evolution import next_member
 from ginrail.sweeps.results import FORMAT_VERSION, Result, Summary
-from ginrail.sweeps.space import Setting, Space
+from ginrail.sweeps.search.space import Setting, Space
 from ginrail.sweeps.storage import Storage
 
 # A trial's group, seed and setting, as the study stores them.

@@ -17,7 +17,7 @@ from ginrail.runs.basis import Basis, Difference, named_set, stated_directions, 
 from ginrail.runs.record import digests
 from ginrail.sweeps.display import describe_setting
 from ginrail.sweeps.experiment import Experiment, scored_by
-from ginrail.sweeps.space import Setting, Space
+from ginrail.sweeps.search.space import Setting, Space
 from ginrail.training import EarlyStopping, Trainer
 from ginrail.training.held_out import sets_of
 from ginrail.training.trained_on import TrainedOn

@@ -13,15 +13,15 @@ from ginrail.sweeps import folder, results
 from ginrail.sweeps.consistency import Consistency
 from ginrail.sweeps.display import Display
 from ginrail.sweeps.experiment import Experiment
-from ginrail.sweeps.histories import Histories
-from ginrail.sweeps.local import Executor
-from ginrail.sweeps.messages import Request
-from ginrail.sweeps.population import PopulationRunner
+from ginrail.sweeps.population.histories import Histories
+from ginrail.sweeps.population.runner import PopulationRunner
 from ginrail.sweeps.results import Rank, Result
 from ginrail.sweeps.runner import Runner
 from ginrail.sweeps.storage import Storage
 from ginrail.sweeps.study import Study
 from ginrail.sweeps.survey import surveyed
+from ginrail.sweeps.workers.interface import Executor
+from ginrail.sweeps.workers.messages import Request
 
 
 def sweep(

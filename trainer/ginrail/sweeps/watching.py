@@ -10,7 +10,7 @@ from ginrail.runs.checkpoints.listing import steps_in
 from ginrail.runs.folder import LOG, RunFolder
 from ginrail.runs.metrics_log import row_of
 from ginrail.runs.status import RunStatus
-from ginrail.sweeps.space import Space
+from ginrail.sweeps.search.space import Space
 
 
 class Watch:

@@ -9,13 +9,13 @@ import time
 from typing import Any, Self
 
 from ginrail.base.errors import Interrupted, RunFailure, Stop, UsageError
-from ginrail.sweeps.local import Job, LocalJob, Worker
-from ginrail.sweeps.messages import End, Ready, Request, Setup, blamed
+from ginrail.sweeps.workers.interface import Job
+from ginrail.sweeps.workers.messages import STOPPED, End, Ready, Request, Setup, blamed
+from ginrail.sweeps.workers.process import LocalJob, Worker
 
 # Twice what JAX takes to notice a lost host.
 REJOIN_SECONDS = 60
 POLL_SECONDS = 0.1
-STOPPED = "Stopped by a signal, with the trials saved. Run the same command to resume."
 
 
 class Pod:

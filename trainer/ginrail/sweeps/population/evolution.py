@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ginrail.sweeps.results import Result
-from ginrail.sweeps.space import Space
+from ginrail.sweeps.search.space import Space
 
 # The share of the members that are replaced, and the share that they may take after.
 TRUNCATION = 0.25

@@ -24,7 +24,7 @@ from ginrail.data.loading.batches import Batch
 from ginrail.data.loading.sources import HostShard
 from ginrail.runs.state import TrainState, without_companions
 from ginrail.sweeps.experiment import Experiment, splits_of
-from ginrail.sweeps.space import Setting
+from ginrail.sweeps.search.space import Setting
 from ginrail.training import Trainer
 from ginrail.training.nontrainable import Nontrainable
 from ginrail.training.objectives.preparing import Preparation

@@ -4,22 +4,19 @@ import math
 import statistics
 from typing import Any
 
-from matplotlib.lines import Line2D
-
-from ginrail.reports.figures import PAGE_FONT, PAGE_WIDTH, PAPER_FONT, PAPER_WIDTH, logarithmic
-from ginrail.reports.legends import Legend
+from ginrail.reports.figures.layout import COLUMNS, Plot, logarithmic
+from ginrail.reports.figures.legends import Style
+from ginrail.reports.labels import printable
 from ginrail.reports.runs import Sweep
-from ginrail.reports.table_formats import printable
 from ginrail.sweeps.results import Result, keys_of, lineage
 
-_COLUMNS = 3
-_BEST: dict[str, Any] = {"color": "tab:red", "linewidth": 2, "zorder": 3}
-_OTHERS: dict[str, Any] = {"color": "0.7", "linewidth": 0.9}
-_ADOPTION: dict[str, Any] = {"color": "tab:blue", "linewidth": 0.9, "linestyle": "--"}
-_FAILURE: dict[str, Any] = {"color": "black", "marker": "x", "markersize": 5, "linestyle": ""}
+_BEST: Style = {"color": "tab:red", "linewidth": 2, "zorder": 3}
+_OTHERS: Style = {"color": "0.7", "linewidth": 0.9}
+_ADOPTION: Style = {"color": "tab:blue", "linewidth": 0.9, "linestyle": "--"}
+_FAILURE: Style = {"color": "black", "marker": "x", "markersize": 5, "linestyle": ""}
 
 
-class Lineage:
+class Lineage(Plot):
     def __init__(self, sweep: Sweep, is_for_paper: bool = False) -> None:
         self._sweep, self._keys = sweep, keys_of(sweep.results)
         self._trials = [x for x in sweep.generations if x.state != "running"]
@@ -27,25 +24,21 @@ class Lineage:
         scored = [x for x in self._trials if x.value is not None]
         best = min(scored, key=lambda x: (-x.steps, sign * (x.value or 0)), default=None)
         self._best = lineage(sweep.generations, best.trial) if best else []
-        self.width: float = PAPER_WIDTH if is_for_paper else PAGE_WIDTH
-        self.font_size, row = (PAPER_FONT, 1.6) if is_for_paper else (PAGE_FONT, 2.4)
         who = "the winner" if best and best.state == "complete" else "the best so far"
         entries = {f"{who}, and its ancestors": _BEST, "other members": _OTHERS}
         entries["takes another's state"] = _ADOPTION
         if len(scored) < len(self._trials):
             entries["failed"] = _FAILURE
-        items = [(label, Line2D([], [], **style)) for label, style in entries.items()]
-        self._legend = Legend(items, self.width, self.font_size)
-        self._rows = 1 + math.ceil(len(self._keys) / _COLUMNS)
-        self.height = row * self._rows + self._legend.height
+        self._rows = 1 + math.ceil(len(self._keys) / COLUMNS)
+        row_height = 1.6 if is_for_paper else 2.4
+        super().__init__(row_height * self._rows, list(entries.items()), is_for_paper)
 
-    def draw(self, figure: Any) -> None:
-        columns = min(_COLUMNS, len(self._keys))
+    def _draw(self, figure: Any) -> None:
+        columns = min(COLUMNS, len(self._keys))
         grid = figure.add_gridspec(self._rows, columns)
         self._draw_descent(figure.add_subplot(grid[0, :]))
         for index, key in enumerate(self._keys):
             self._draw_values(figure.add_subplot(grid[columns + index]), key)
-        self._legend.draw(figure)
 
     def _draw_descent(self, axes: Any) -> None:
         size = self._sweep.population
@@ -73,7 +66,3 @@ class Lineage:
         values = corners(self._trials)[1] or [0]
         if min(values) > 0 and 3 * statistics.median(values) < max(values):
             logarithmic(axes, "y")
-
-
-def lineages(sweeps: list[Sweep], is_for_paper: bool = False) -> list[Lineage]:
-    return [Lineage(x, is_for_paper) for x in sweeps if x.population and x.results]

@@ -10,8 +10,17 @@ from typing import Any
 from ginrail.base.errors import UsageError
 from ginrail.base.paths import as_path, is_remote
 from ginrail.base.slurm import FAILED, Lease, Slurm, SlurmJob, fewest_cores, warnings
-from ginrail.sweeps.local import Job, LocalJob, Worker
-from ginrail.sweeps.messages import AGAIN, OUT_OF_MEMORY, TRIAL_CONFIG, End, Request, Setup, blamed
+from ginrail.sweeps.workers.interface import Job
+from ginrail.sweeps.workers.messages import (
+    AGAIN,
+    OUT_OF_MEMORY,
+    TRIAL_CONFIG,
+    End,
+    Request,
+    Setup,
+    blamed,
+)
+from ginrail.sweeps.workers.process import LocalJob, Worker
 
 # For a task, or for each of its GPUs, unless the sweep file says. Slurm's own default is one.
 CORES = 4

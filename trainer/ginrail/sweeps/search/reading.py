@@ -16,8 +16,8 @@ from ginrail.base.shipped import SHIPPED
 from ginrail.base.slurm import OptionsLoader
 from ginrail.config.reading import MAX_BYTES, read_flag, text_of
 from ginrail.config.statements import located
-from ginrail.sweeps.formulas import NUMBER, Formula
-from ginrail.sweeps.space import Choices, EarlyStopping, Range, Space
+from ginrail.sweeps.search.formulas import NUMBER, Formula
+from ginrail.sweeps.search.space import Choices, EarlyStopping, Range, Space
 
 # How many values the whole file may list, and one range of a grid may span.
 MAX_LISTED, MAX_GRID_RANGE = 100_000, 1_000_000

@@ -19,6 +19,7 @@ OUT_OF_MEMORY = "out of memory"
 TRIAL_CONFIG, LOG = "trial.gin", "output.log"
 # Has the trial save and end. A number has the worker end, and is the sweep's exit status.
 STOP = "stop"
+STOPPED = "Stopped by a signal, with the trials saved. Run the same command to resume."
 
 
 class End(NamedTuple):

@@ -12,7 +12,7 @@ from annotated_types import Ge
 from optuna import distributions
 
 from ginrail.base.ranges import Count, Natural
-from ginrail.sweeps.formulas import Formula
+from ginrail.sweeps.search.formulas import Formula
 
 # For each gin key, its value as a config would write it.
 Setting = dict[str, str]

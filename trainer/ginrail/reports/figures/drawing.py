@@ -10,6 +10,7 @@ import matplotlib.style
 from matplotlib.figure import Figure
 
 from ginrail.parallel.messages import warn
+from ginrail.reports.figures.layout import Plot
 from ginrail.reports.ownership import MARK
 
 _STYLE: dict[str, Any] = {
@@ -41,7 +42,7 @@ _METADATA: dict[str, dict[str, Any]] = {
 }
 
 
-def drawn(parts: Sequence[Any], form: str) -> bytes:
+def drawn(parts: Sequence[Plot], form: str) -> bytes:
     """The parts, one above the other."""
     style: Any = ["default", _STYLE | {"font.size": parts[0].font_size}]
     with matplotlib.style.context(style), warnings.catch_warnings(record=True) as caught:

@@ -6,42 +6,38 @@ import matplotlib
 import numpy as np
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, LogNorm
-from matplotlib.lines import Line2D
 
-from ginrail.reports.figures import PAGE_FONT, PAGE_WIDTH, PAPER_FONT, PAPER_WIDTH, logarithmic
+from ginrail.reports.figures.layout import Plot, logarithmic
+from ginrail.reports.figures.legends import Style
+from ginrail.reports.labels import printable
 from ginrail.reports.laws import levels
-from ginrail.reports.legends import Legend
 from ginrail.reports.scaling import Scaling
-from ginrail.reports.table_formats import printable
 from ginrail.reports.tables import abbreviated
 
 # Its yellow end is too faint on white.
 _COLOURS = ListedColormap(matplotlib.colormaps["viridis"](np.linspace(0, 0.85, 256)))
 _MOST_LABELLED = 8
-_PARABOLA: dict[str, Any] = {"linewidth": 1.2}
-_MINIMUM: dict[str, Any] = {"marker": "*", "markersize": 9, "color": "tab:red", "linestyle": ""}
-_LAW: dict[str, Any] = {"color": "0.4", "linestyle": "--", "linewidth": 0.9}
+_PARABOLA: Style = {"linewidth": 1.2}
+_MINIMUM: Style = {"marker": "*", "markersize": 9, "color": "tab:red", "linestyle": ""}
+_LAW: Style = {"color": "0.4", "linestyle": "--", "linewidth": 0.9}
 
 
-class ScalingFigure:
+class ScalingPlot(Plot):
     """IsoFLOP curves, their minima against the budget, and the law against the tokens."""
 
     def __init__(self, scaling: Scaling, is_for_paper: bool = False) -> None:
         self._scaling, self._points = scaling, scaling.points
         self._sound = [curve for curve in scaling.curves if not curve.flaw]
         self._norm = LogNorm(self._points.flops.min() / 1.2, self._points.flops.max() * 1.2)
-        self.width: float = PAPER_WIDTH if is_for_paper else PAGE_WIDTH
-        self.font_size, height = (PAPER_FONT, 2.2) if is_for_paper else (PAGE_FONT, 3.3)
         entries = [
             ("parabola", {"color": _COLOURS(0.5), **_PARABOLA}, scaling.curves),
             ("its minimum", _MINIMUM, self._sound),
             ("the law", _LAW, scaling.law),
         ]
-        items = [(label, Line2D([], [], **style)) for label, style, shown in entries if shown]
-        self._legend = Legend(items, self.width, self.font_size)
-        self.height = height + self._legend.height
+        legend = [(label, style) for label, style, shown in entries if shown]
+        super().__init__(2.2 if is_for_paper else 3.3, legend, is_for_paper)
 
-    def draw(self, figure: Any) -> None:
+    def _draw(self, figure: Any) -> None:
         by_size, best, by_tokens = figure.subplots(1, 3)
         for axes, name in [(by_size, "parameters"), (by_tokens, "tokens")]:
             colours = _COLOURS(self._norm(self._points.flops))
@@ -53,7 +49,6 @@ class ScalingFigure:
         self._draw_law(by_tokens)
         bar = figure.colorbar(ScalarMappable(self._norm, _COLOURS), ax=by_tokens, label="FLOPs")
         logarithmic(bar.ax, "y")
-        self._legend.draw(figure)
 
     def _draw_curves(self, axes: Any) -> None:
         axes.set_title("IsoFLOP curves" if self._scaling.curves else "No budget has enough sizes")

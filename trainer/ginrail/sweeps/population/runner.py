@@ -8,12 +8,12 @@ from ginrail.base.errors import UsageError
 from ginrail.base.paths import names_in
 from ginrail.runs.checkpoints import listing
 from ginrail.runs.folder import RunFolder
-from ginrail.sweeps.histories import Histories
-from ginrail.sweeps.messages import Request
+from ginrail.sweeps.population.histories import Histories
 from ginrail.sweeps.results import Result, lineage
 from ginrail.sweeps.runner import Runner
 from ginrail.sweeps.study import Trial
 from ginrail.sweeps.watching import Watch
+from ginrail.sweeps.workers.messages import Request
 from ginrail.training import Trainer
 
 

@@ -1,0 +1,1 @@
+"""Population-based training, in which a member is a chain of trials."""

@@ -1,0 +1,1 @@
+"""What a sweep tries: its file, its search space, and the bindings derived from that."""

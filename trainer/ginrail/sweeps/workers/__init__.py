@@ -1,0 +1,1 @@
+"""Where trials train: on this machine, on a pod, or under Slurm."""
