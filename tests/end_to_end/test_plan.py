@@ -41,8 +41,7 @@ def test_a_last_stage_that_does_not_fit_shows(monkeypatch):
         return plan(Trainer())
 
     alone = planned_for("SEQ_LEN=512", "Trainer.batch_size=8")
-    local = topologies.local_topology()
-    smaller = local[0], alone["peaks"]["step"] - 1, local[2]
+    smaller = topologies.local_topology()._replace(memory_bytes=alone["peaks"]["step"] - 1)
     monkeypatch.setattr(planning, "local_topology", lambda: smaller)
     figures = planned_for("SEQ_LEN={1:8,900:512}", "Trainer.batch_size={1:4,900:8}")
     assert [x["fits"] for x in figures["stages"]] == [True, False] and not figures["fits"]
@@ -224,7 +223,7 @@ def test_a_reformer_step_lowers_for_cuda(devices, sharded):
 
 def test_only_remedies_that_are_not_in_use_are_suggested(tmp_path, monkeypatch, devices):
     devices(2)
-    monkeypatch.setattr(planning, "_figures", lambda *_: {"refusal": "It is too big."})
+    monkeypatch.setattr(planning, "_figures", lambda *_: {"refusal": "It is too big.", "peaks": {}})
 
     def remedies(*bindings):
         load_config("decoder_tiny.gin", bindings)
@@ -248,7 +247,7 @@ def test_only_remedies_that_are_not_in_use_are_suggested(tmp_path, monkeypatch, 
 @pytest.mark.slow
 @pytest.mark.parametrize(("size", "is_suggested"), [(None, False), (4096, True)])
 def test_chunks_are_suggested_only_if_smaller_than_those_in_use(monkeypatch, size, is_suggested):
-    monkeypatch.setattr(planning, "_figures", lambda *_: {"refusal": "It is too big."})
+    monkeypatch.setattr(planning, "_figures", lambda *_: {"refusal": "It is too big.", "peaks": {}})
     load_config("decoder_tiny.gin", ["SEQ_LEN=2048", f"Trainer.loss_chunk_size={size}"])
     assert ("Trainer.loss_chunk_size = 1024" in plan(Trainer())["remedies"]) == is_suggested
 
@@ -267,8 +266,7 @@ def test_a_search_lists_what_fits_and_its_estimates_are_near_the_compiler_s(monk
     load_config("decoder_tiny.gin", WIDE)
     # Too little for two copies of the weights, with their gradients and Adam's moments.
     small = topologies.Topology(jax.devices(), 72 * 2**20)
-    for module in (planning, searching):
-        monkeypatch.setattr(module, "local_topology", lambda: small)
+    monkeypatch.setattr(planning, "local_topology", lambda: small)
     found = searching.search(Trainer())
     best, *others = found["choices"]
     assert best["fits"] and not any(x["compiled"] for x in others)
@@ -286,7 +284,7 @@ def test_a_search_lists_what_fits_and_its_estimates_are_near_the_compiler_s(monk
 
 
 def test_a_search_says_so_if_nothing_fits(tmp_path, monkeypatch, devices):
-    monkeypatch.setattr(searching, "local_topology", lambda: topologies.Topology(jax.devices(), 9))
+    monkeypatch.setattr(planning, "local_topology", lambda: topologies.Topology(jax.devices(), 9))
     found = searching.search(toy_trainer(tmp_path, model=Dense(3)))
     assert not found["choices"] and "No mesh fits" in searching.describe_search(found)
 

@@ -1,1 +1,1 @@
-"""What `ginrail check` shows and tests."""
+"""What `ginrail check`, `batch` and `plan` show and test."""

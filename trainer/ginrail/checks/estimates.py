@@ -47,8 +47,10 @@ class _Rates(NamedTuple):
 class Estimator:
     """Meshes that differ only in how many tokens a device has share a trace."""
 
-    def __init__(self, steps: CompiledSteps, batch: Batch) -> None:
+    def __init__(self, steps: CompiledSteps, batch: Batch, cache_bytes: int) -> None:
+        """`cache_bytes` is what the devices together hold between steps, to sample replies."""
         self._steps, self._batch = steps, batch
+        self._cache_bytes = cache_bytes / len(steps.layout.devices)
         self._rates: dict[Any, _Rates] = {}
 
     def of(self, options: StepOptions, microbatches: Sequence[int], memory: int) -> Estimate | None:
@@ -71,8 +73,8 @@ class Estimator:
             fixed += _COPIES_OF_LARGEST * rates.largest_gathered
             traffic = rates.exchanged * tokens + rates.gathered * count
             traffic += gradients * (shape.replicas > 1)
-            figures = fixed + rates.held * tokens / count, traffic, rates.flops * tokens
-            return Estimate(count, *map(round, figures))
+            peak = max(fixed + rates.held * tokens / count, resident + self._cache_bytes)
+            return Estimate(count, *map(round, (peak, traffic, rates.flops * tokens)))
 
         every = list(map(with_count, microbatches))
         return next((x for x in every if x.peak_bytes_per_device <= memory), every[-1])

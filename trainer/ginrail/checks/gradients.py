@@ -11,7 +11,7 @@ import optax
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun, primitives
 
 from ginrail.base.errors import first_line
-from ginrail.checks.subject import CheckFailed, ModelUnderTest, NotApplicable
+from ginrail.checks.subject import CheckFailed, ModelUnderTest, NotApplicable, has_prepare
 from ginrail.core import transform
 from ginrail.core.frame import ByPath
 from ginrail.layers.attention.kernels.choice import Kernels
@@ -62,10 +62,11 @@ def _gradients(subject: ModelUnderTest, seed: int, custom_rules: bool = True) ->
     own = subject.variables(seed)
     # The plain forms, which are also the ones that are counted, have no loop of unknown length.
     plain = None if custom_rules else Kernels("xla", Target(jax.default_backend()), None, True)
-    scored = transform(Scored(replace(StepOptions.of(subject.trainer), lora=None), kernels=plain))
+    options = replace(StepOptions.of(subject.trainer), objective=subject.objective, lora=None)
+    scored = transform(Scored(options, kernels=plain))
 
     def loss(params: ByPath, key: jax.Array, batch: Any) -> jax.Array:
-        first = scored.init(key, batch) if subject.trainer.objective else own  # for its companions
+        first = scored.init(key, batch) if subject.objective else own  # for its companions
         totals, _ = scored.apply(
             replace(first, params=first.params | params), key, batch, mode="train"
         )
@@ -74,7 +75,10 @@ def _gradients(subject: ModelUnderTest, seed: int, custom_rules: bool = True) ->
     batch = subject.batch
     batch = batch if batch.mask.any() else batch._replace(mask=np.ones_like(batch.mask))
     gradient = jax.grad(loss if custom_rules else _without_custom_rules(loss))
-    return jax.device_get(jax.jit(gradient)(own.params, jax.random.key(seed), batch))
+    found = jax.device_get(jax.jit(gradient)(own.params, jax.random.key(seed), batch))
+    if has_prepare(subject.objective) and not any(x.any() for x in found.values()):
+        raise NotApplicable("what `prepare` makes of a model with no weights teaches nothing")
+    return found
 
 
 def _without_custom_rules(function: Callable[..., Any]) -> Callable[..., Any]:

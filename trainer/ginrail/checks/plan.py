@@ -3,25 +3,29 @@
 import copy
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
-from ginrail.base.axes import MODEL_AXES, SEQUENCE
 from ginrail.base.errors import first_line
 from ginrail.base.stages import at_step, stages_of
 from ginrail.checks import programs
-from ginrail.core.capabilities import HasHead
-from ginrail.core.sequences import is_splittable
+from ginrail.checks.remedies import remedies
+from ginrail.checks.rollouts import Sampling, sampling_of
+from ginrail.checks.subject import has_prepare
+from ginrail.core import Variables
+from ginrail.data.datasets.mixture import sources_in
 from ginrail.data.interface import spec_of
-from ginrail.data.loading.batches import Batch, with_length
+from ginrail.data.loading.batches import Batch, evaluation_batches, with_length
+from ginrail.data.loading.padded import Padded
 from ginrail.data.loading.sources import HostShard
 from ginrail.layers.attention.kernels import cudnn
 from ginrail.parallel.layouts import OnMesh
-from ginrail.parallel.mesh import MeshShape, Workload, sizes_in
-from ginrail.parallel.topologies import local_topology, named_topology
+from ginrail.parallel.mesh import MeshShape
+from ginrail.parallel.topologies import Topology, local_topology, named_topology
 from ginrail.runs.lazy import bytes_per_device
 from ginrail.training.callbacks.console import describe_bytes, describe_mesh
 from ginrail.training.nontrainable import Nontrainable
@@ -32,7 +36,6 @@ from ginrail.training.step.compiled import CompiledSteps
 from ginrail.training.step.feeding import Feeder
 from ginrail.training.step.flops import count_flops, without_dead_code
 from ginrail.training.step.options import StepOptions
-from ginrail.training.step.scored import LOSS_CHUNK_SIZES
 from ginrail.training.step.stacked import save_bytes
 
 
@@ -47,55 +50,62 @@ class Needs(NamedTuple):
 
 def plan(options: Options, topology: str | None = None) -> dict[str, Any]:
     """For the stage that needs the most. `stages` tells of each, if there are several."""
+    found, stages, plans = topology_of(topology), [], {}
     with options.active():
-        stages, plans, lengths = [], {}, spec_of(options.data).stages or 0
-        for step, (own, batch) in staged(options).items():
-            plans[step] = _plan(own, topology, batch, is_evaluated=step == 1)
-            length = at_step(lengths, step) or None
-            stages.append({"step": step, "batch_size": own.batch_size, "length": length})
+        lengths = spec_of(options.data).stages or 0
+        for step, (own, batch) in staged(options, example_batch(options)).items():
+            figures = _plan(own, found, batch, is_first_stage=step == 1)
+            plans[step] = {"topology": topology or "local", **figures}
+            stages.append(
+                {
+                    "step": step,
+                    "batch_size": own.batch_size,
+                    "length": at_step(lengths, step) or None,
+                    "peak_bytes_per_device": figures["peak_bytes_per_device"],
+                    "fits": figures["fits"],
+                }
+            )
     if len(stages) == 1:
         return plans[1]
-    for stage in stages:
-        stage |= {name: plans[stage["step"]][name] for name in ("peak_bytes_per_device", "fits")}
     worst = max(stages, key=lambda x: (not x["fits"], x["peak_bytes_per_device"]))["step"]
     return plans[worst] | {"stage": worst, "stages": stages}
 
 
-def staged(options: Options) -> dict[int, tuple[Any, Batch]]:
+def topology_of(name: str | None) -> Topology:
+    return named_topology(name) if name else local_topology()
+
+
+def example_batch(options: Options) -> Batch:
+    """One example of the widest batch that a step can get.
+
+    From the data's own description if that will do, so that the files needn't be here.
+    """
+    objective = options.objective
+    if spec_of(options.data).blank_batch and not has_prepare(objective):
+        makers = (spec_of(source).blank_batch for source in sources_in(options.data))
+        blank = max((make() for make in makers if make), key=_size)
+        if objective is None or set(objective.features) <= set(blank.features):
+            return blank
+    splits, shard = options.data.load({}), HostShard(1)
+    prepare = Preparation(options, splits.kept, shard)
+    batches = [prepare.first_batch(splits, options.seed)]
+    for source in (part.train for part in splits.parts or [splits]):
+        if isinstance(source, Padded):  # In order, all its batches are as wide as the widest.
+            batch = next(evaluation_batches(source, splits.input_name, shard, 1, prepare.features))
+            if spec_of(options.data).has_only_prompts:  # A short one leaves the longest replies.
+                batch = batch._replace(mask=np.eye(*batch.mask.shape, dtype=np.float32))
+            batches.append(prepare(batch))
+    return max(batches, key=_size)
+
+
+def staged(options: Options, batch: Batch) -> dict[int, tuple[Any, Batch]]:
     """By each stage's first step: the options with its batch size, and a batch of its length."""
-    batch, lengths, found = example_batch(options), spec_of(options.data).stages or 0, {}
+    lengths, found = spec_of(options.data).stages or 0, {}
     for step in sorted({*stages_of(options.batch_size), *stages_of(lengths)}):
         own, length = copy.copy(options), at_step(lengths, step)
         own.batch_size = at_step(options.batch_size, step)
         found[step] = own, with_length(batch, length) if length else batch
     return found
-
-
-def _plan(
-    options: Options, topology: str | None, batch: Batch, is_evaluated: bool
-) -> dict[str, Any]:
-    devices, memory, are_attached, *_ = named_topology(topology) if topology else local_topology()
-    steps = steps_for(options, devices, batch, are_attached)
-    kernels, compiler_options = list(steps.kernels.in_use), None
-    lacks_cudnn = False
-    if "cudnn" in kernels and not are_attached:
-        if lacks_cudnn := not cudnn.compiles_for(devices[0]):
-            own = replace(steps.options, attention_kernel="xla")
-            steps = CompiledSteps(own, steps.feeder, steps.first, batch, are_attached)
-        else:
-            compiler_options = cudnn.WITHOUT_A_GPU
-    workload = require_soundness(options, steps, batch)
-    figures = _figures(steps, batch, compiler_options, is_evaluated)
-    fits = not figures["refusal"] and figures["peak_bytes_per_device"] <= memory
-    return {
-        "topology": topology or "local",
-        "attention_kernels": kernels,
-        "sized_without_cudnn": lacks_cudnn,
-        **figures,
-        "memory_bytes_per_device": memory,
-        "fits": fits,
-        "remedies": [] if fits else list(_remedies(options, steps, workload, batch)),
-    }
 
 
 def steps_for(
@@ -106,26 +116,66 @@ def steps_for(
     return CompiledSteps(own, Feeder(own, devices), first, batch, are_attached)
 
 
+def _size(batch: Batch) -> int:
+    return sum(x.size for x in jax.tree.leaves(batch))
+
+
+def _plan(
+    options: Options, topology: Topology, batch: Batch, is_first_stage: bool
+) -> dict[str, Any]:
+    steps = steps_for(options, topology.devices, batch, topology.is_attached)
+    kernels, compiler_options = list(steps.kernels.in_use), None
+    lacks_cudnn = False
+    if "cudnn" in kernels and not topology.is_attached:
+        if lacks_cudnn := not cudnn.compiles_for(topology.devices[0]):
+            own = replace(steps.options, attention_kernel="xla")
+            steps = CompiledSteps(own, steps.feeder, steps.first, batch, are_attached=False)
+        else:
+            compiler_options = cudnn.WITHOUT_A_GPU
+    workload = require_soundness(options, steps, batch)
+    objective, sampling = options.objective, sampling_of(options, steps, batch)
+    # An objective that samples its targets is evaluated by sampling too.
+    is_evaluated = is_first_stage and not (objective and objective.samples_targets)
+    figures = _figures(steps, batch, compiler_options, is_evaluated, sampling)
+    too_big = [name for name, x in figures["peaks"].items() if x > topology.memory_bytes]
+    fits = not (too_big or figures["refusal"])
+    is_counted = sampling or not has_prepare(objective)
+    return {
+        "attention_kernels": kernels,
+        "sized_without_cudnn": lacks_cudnn,
+        **figures,
+        "not_counted": None if is_counted else f"{type(objective).__name__}.prepare",
+        "memory_bytes_per_device": topology.memory_bytes,
+        "fits": fits,
+        "remedies": [] if fits else list(remedies(options, steps, workload, batch, too_big)),
+    }
+
+
 def _figures(
-    steps: CompiledSteps, batch: Batch, compiler_options: dict[str, Any] | None, is_evaluated: bool
+    steps: CompiledSteps,
+    batch: Batch,
+    compiler_options: dict[str, Any] | None,
+    is_evaluated: bool,
+    sampling: Sampling | None,
 ) -> dict[str, Any]:
     start, state = time.perf_counter(), steps.stacked_shapes
-    update, arguments = steps.update_shapes(batch)
-    step = _needs(steps, update, arguments, compiler_options)
-    evaluation = Needs(0)
-    if is_evaluated:
-        evaluation = _needs(steps, *steps.evaluation_shapes(batch), compiler_options)
     resident = bytes_per_device(state)
+
+    def beside_state(program: Any, arguments: tuple[Variables, ...]) -> Needs:
+        """A program is given only the weights. The rest of the state waits on the devices."""
+        own = _needs(steps, program, arguments, compiler_options)
+        return own._replace(peak_bytes=own.peak_bytes + resident - bytes_per_device(arguments[0]))
+
+    update, arguments = steps.update_shapes(batch)
+    needs = {"step": _needs(steps, update, arguments, compiler_options)}
+    if sampling:
+        needs["sampling"] = beside_state(sampling.program, (sampling.variables,))
+    if is_evaluated:
+        needs["evaluation"] = beside_state(*steps.evaluation_shapes(batch))
+    needs["save"] = Needs(resident + save_bytes(state))
+    peaks = {name: x.peak_bytes for name, x in needs.items()}
     # A pmap has no `trace`, and a jit with options for the compiler can't stand within another.
     jitted = update if isinstance(steps.layout, OnMesh) else jax.jit(update)
-    peaks = {
-        "step": step.peak_bytes,
-        # The rest of the state waits on the devices.
-        "evaluation": evaluation.peak_bytes + resident - bytes_per_device(state.variables),
-        "save": resident + save_bytes(state),
-    }
-    if not is_evaluated:
-        del peaks["evaluation"]
     return {
         "compile_seconds": time.perf_counter() - start,
         "devices": len(steps.layout.devices),
@@ -136,11 +186,11 @@ def _figures(
         "active_parameters": steps.shapes.count_active(),
         "flops_per_step": count_flops(without_dead_code(jitted.trace(*arguments).jaxpr.jaxpr)),
         "model_flops_per_step": steps.model_flops(batch),
-        "collective_bytes": step.collective_bytes,
+        "collective_bytes": needs["step"].collective_bytes,
         "state_bytes_per_device": resident,
         "peaks": peaks,
         "peak_bytes_per_device": max(peaks.values()),
-        "refusal": step.refusal or evaluation.refusal,
+        "refusal": next((x.refusal for x in needs.values() if x.refusal), None),
     }
 
 
@@ -180,11 +230,13 @@ def describe(figures: Mapping[str, Any]) -> str:
         f"{describe_bytes(figures['memory_bytes_per_device'])} usable on each device, of which "
         f"weights and optimizer state take {describe_bytes(figures['state_bytes_per_device'])}",
         "Peaks": peaks,
+        "Not counted": figures["not_counted"] and f"what {figures['not_counted']} runs or samples",
         "Refused": figures["refusal"],
     }
     lines = [f"{name:12}{text}" for name, text in rows.items() if text]
     lines += [_stage(x, figures["stage"]) for x in figures.get("stages", ())]
-    lines.append("It fits." if figures["fits"] else "It doesn't fit. These would take less:")
+    verdict = "What is counted fits." if figures["not_counted"] else "It fits."
+    lines.append(verdict if figures["fits"] else "It doesn't fit. These would take less:")
     return "\n".join([*lines, *(f"  {remedy}" for remedy in figures["remedies"])])
 
 
@@ -193,52 +245,3 @@ def _stage(stage: Mapping[str, Any], described: int) -> str:
     text = f"from step {stage['step']:,}, batches of {shape}: "
     text += describe_bytes(stage["peak_bytes_per_device"]) + ", too much" * (not stage["fits"])
     return f"{'Stage':12}{text}" + " (the figures above)" * (stage["step"] == described)
-
-
-def _remedies(
-    options: Options, steps: CompiledSteps, workload: Workload, batch: Batch
-) -> Iterator[str]:
-    """Only those that aren't in use, and that these devices and this model allow."""
-    model = type(options.model).__name__
-    rows = workload.batch_size // steps.layout.row_blocks
-    if not options.sharded and workload.devices > 1:
-        yield "Trainer.sharded = True"
-    if options.replicas > 1:
-        yield "Trainer.replicas = 1"
-    if options.precision == "float32":
-        yield "Trainer.precision = 'bfloat16'"
-    settings = getattr(options.model, "__dict__", {})
-    if settings.get("recompute", True) not in (True, "layers"):
-        yield f"{model}.recompute = {True if settings['recompute'] is False else 'layers'!r}"
-    if settings.get("residual_precision") == "float32":
-        yield f"{model}.residual_precision = 'bfloat16'"
-    if more := next((n for n in range(options.microbatches + 1, rows + 1) if rows % n == 0), None):
-        yield f"Trainer.microbatches = {more}"
-    else:
-        asked, meshes = sizes_in(options), workload.meshes()
-        for axis in usable_axes(options, workload):
-            sizes = range(asked[axis] + 1, workload.devices + 1)
-            if wider := next((x for n in sizes if (x := {**asked, axis: n}) in meshes), None):
-                # Each group of devices then has more rows, which would undo the gain.
-                parts = workload.batch_size // workload.row_blocks(wider)
-                binding = f"Trainer.{MODEL_AXES[axis].option} = {wider[axis]}"
-                yield f"{binding}, with Trainer.microbatches = {parts}"
-    chunk_size = options.loss_chunk_size or LOSS_CHUNK_SIZES.get(steps.kernels.platform, 0)
-    if isinstance(options.model, HasHead) and min(chunk_size, batch.target.size) > 1024:
-        yield "Trainer.loss_chunk_size = 1024"
-    yield "more or larger devices"
-
-
-def usable_axes(options: Options, workload: Workload) -> list[str]:
-    """Those that divide some of this model's work."""
-    used = {axis for x in workload.divided for axis in x.axes}
-    return [x for x in MODEL_AXES if x in used and (x != SEQUENCE or is_splittable(options.model))]
-
-
-def example_batch(options: Options) -> Batch:
-    """From the data's own description if it has one, so that the files needn't be here."""
-    blank_batch = spec_of(options.data).blank_batch
-    if blank_batch and options.objective is None:
-        return blank_batch()
-    splits = options.data.load({})
-    return Preparation(options, splits.kept, HostShard(1)).first_batch(splits, options.seed)

@@ -5,6 +5,8 @@ import re
 from collections import defaultdict
 from typing import Any, NamedTuple
 
+from tabulate import tabulate
+
 from ginrail.checks.examples import ExampleView
 from ginrail.data.interface import spec_of
 from ginrail.runs.state import without_companions
@@ -54,9 +56,9 @@ def describe(result: dict[str, Any]) -> str:
     rows.append(("total", "", "", f"{result['parameters']:,}"))
     if result["active_parameters"] < result["parameters"]:
         rows.append(("active for each token", "", "", f"{result['active_parameters']:,}"))
-    a, b, c, d = (max(map(len, column)) for column in zip(*rows, strict=True))
-    table = [f"{w:<{a}}  {x:<{b}}  {y:<{c}}  {z:>{d}}" for w, x, y, z in rows]
-    return "\n".join([*lines, "", *table, ""])
+    sides = "left", "left", "left", "right"
+    table = tabulate(rows, tablefmt="plain", colalign=sides, disable_numparse=True)
+    return "\n".join([*lines, "", table, ""])
 
 
 def _layers(preflight: Preflight) -> list[dict[str, Any]]:

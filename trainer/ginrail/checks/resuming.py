@@ -10,6 +10,7 @@ from etils import epath
 
 from ginrail.base.paths import as_path
 from ginrail.checks.subject import EXAMPLES, CheckFailed, ModelUnderTest
+from ginrail.parallel import mesh
 from ginrail.runs.checkpoints.listing import read_record, steps_in
 from ginrail.runs.record import Record
 from ginrail.training.settings import config_text
@@ -26,6 +27,7 @@ def resume(subject: ModelUnderTest, seed: int) -> str:
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": ""}
     small = {"batch_size": EXAMPLES, "microbatches": 1, "eval_examples": EXAMPLES, "steps": STEPS}
     small |= dict.fromkeys(["eval_every", "checkpoint_every", "keep_every"], STOP)
+    small |= dict.fromkeys(mesh.OPTIONS.values(), 1)  # They have one device.
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "config.gin").write_text(config_text())
 

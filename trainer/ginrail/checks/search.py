@@ -12,10 +12,13 @@ from ginrail.base.axes import AXES, MODEL_AXES, REPLICA, SEQUENCE
 from ginrail.base.errors import UsageError
 from ginrail.base.user_code import is_our_module
 from ginrail.checks.estimates import Estimator
-from ginrail.checks.plan import plan, staged, steps_for, usable_axes
+from ginrail.checks.plan import example_batch, plan, staged, steps_for, topology_of
+from ginrail.checks.remedies import model_selector, usable_axes
+from ginrail.checks.rollouts import sampling_of
 from ginrail.core.transforms.recomputation import Recompute
+from ginrail.data.interface import spec_of
 from ginrail.parallel.mesh import OPTIONS, Sizes, Workload
-from ginrail.parallel.topologies import Topology, local_topology, named_topology
+from ginrail.parallel.topologies import Topology
 from ginrail.training.callbacks.console import describe_bytes
 from ginrail.training.options import Options
 from ginrail.training.startup.soundness import workload_of
@@ -30,7 +33,7 @@ Row = dict[str, Any]
 
 def search(options: Options, topology: str | None = None) -> dict[str, Any]:
     """All are estimated. The best are then compiled in turn, until one fits."""
-    found = named_topology(topology) if topology else local_topology()
+    found = topology_of(topology)
     with options.active():
         tried = sorted(_estimated(options, found), key=lambda x: _cost(x[0]))
     chosen = [x for x in tried if x[0]["fits"]]
@@ -39,7 +42,7 @@ def search(options: Options, topology: str | None = None) -> dict[str, Any]:
     for row, own in chosen[:MOST_COMPILED]:
         figures = plan(own, topology)
         names = "peak_bytes_per_device", "collective_bytes", "fits", "sized_without_cudnn"
-        row["compiled"] = {name: figures[name] for name in names}
+        row["compiled"] = {name: figures[name] for name in (*names, "not_counted")}
         row["fits"] = figures["fits"]
         if row["fits"]:
             break
@@ -59,7 +62,9 @@ def _cost(row: Row) -> int:
 def _estimated(options: Options, topology: Topology) -> Iterator[tuple[Row, Options]]:
     """For the stage with the most tokens, and only what divides every stage."""
     base = _changed(options, sharded=True, microbatches=1, **dict.fromkeys(OPTIONS.values(), 1))
-    stages = list(staged(base).values())
+    # An objective may lay out its rows for the mesh. Those for the most parts suit any fewer.
+    parts = math.gcd(len(topology.devices), spec_of(options.data).length or 1)
+    stages = list(staged(base, example_batch(_changed(base, sequence_parallel=parts))).values())
     own, batch = max(stages, key=lambda x: x[0].batch_size * x[1].target.size / len(x[1].target))
     steps = steps_for(own, topology.devices, batch, are_attached=False)
     workload = workload_of(own, steps, batch)._replace(
@@ -68,7 +73,9 @@ def _estimated(options: Options, topology: Topology) -> Iterator[tuple[Row, Opti
     )
     if not (meshes := _meshes(own, workload, topology.node_size or workload.devices)):
         workload.require_divided(dict.fromkeys(OPTIONS, 1))
-    estimator, models = Estimator(steps, batch), _recomputing(options.model)
+    sampling = sampling_of(own, steps, batch)
+    estimator = Estimator(steps, batch, sampling.cache_bytes if sampling else 0)
+    selector, models = model_selector(options), _recomputing(options.model)
     for mesh in meshes:
         rows, sizes = workload.batch_size // workload.row_blocks(mesh), _by_option(mesh)
         counts = (
@@ -87,7 +94,7 @@ def _estimated(options: Options, topology: Topology) -> Iterator[tuple[Row, Opti
                 break
             changes = {"sharded": True, **sizes, "microbatches": estimate.microbatches}
             bindings = {f"Trainer.{name}": x for name, x in changes.items()}
-            bindings |= {f"{type(model).__name__}.recompute": recompute} if recompute else {}
+            bindings |= {f"{selector}.recompute": recompute} if recompute else {}
             fits = estimate.peak_bytes_per_device <= topology.memory_bytes
             row = {"bindings": bindings, **estimate._asdict(), "fits": fits, "compiled": None}
             yield row, _changed(options, model=model, **changes)
@@ -137,6 +144,8 @@ def describe_search(found: Mapping[str, Any]) -> str:
     how = "compiled" if best["compiled"] else "only estimated"
     if best["compiled"] and best["compiled"]["sized_without_cudnn"]:
         how += ", with XLA's attention for cuDNN's"
+    if best["compiled"] and best["compiled"]["not_counted"]:
+        how += f", without what {best['compiled']['not_counted']} runs or samples"
     return "\n".join([*lines, f"{len(fitting)} fit. The first is {how}:", " ".join(flags)])
 
 

@@ -11,7 +11,7 @@ from ginrail.core import Variables, transform
 from ginrail.core.structure import observed_structure
 from ginrail.data.interface import spec_of
 from ginrail.data.loading.batches import Batch
-from ginrail.training import Trainer
+from ginrail.training import Objective, Trainer
 from ginrail_models import DecoderClassifier
 
 EXAMPLES, MAX_TOKENS = 2, 1024
@@ -31,6 +31,12 @@ class ModelUnderTest:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.model = trainer, transform(trainer.model)
         batch, self.is_packed = trainer.preflight().batch, spec_of(trainer.data).is_packed
+        self.objective = trainer.objective
+        if self.objective and self.objective.samples_targets:
+            # With no weights yet, its replies are equal and teach nothing. The prompts stand in.
+            prompts = batch.inputs[0]
+            batch = Batch(batch.inputs, prompts, np.ones(prompts.shape, np.float32))
+            self.objective = None
         # The input of which the target is the next token. Data with no task shows it by example.
         shifted = (index for index, x in enumerate(batch.inputs) if _is_shifted(x, batch))
         declared = {"language modelling": 0, "translation": 1}
@@ -60,6 +66,11 @@ class ModelUnderTest:
             return (x + 0.02 * rng.standard_normal(x.shape)).astype(x.dtype)
 
         return replace(self._first, params=jax.tree.map(moved, jax.device_get(self._first.params)))
+
+
+def has_prepare(objective: Objective | None) -> bool:
+    """Whether it does work of its own before each step."""
+    return objective is not None and type(objective).prepare is not Objective.prepare
 
 
 def is_tokens(x: np.ndarray) -> bool:

@@ -21,7 +21,7 @@ FLAGS = [
 
 
 def run(flags: Any, name: str) -> None:
-    from ginrail.checks.step import describe, examined
+    from ginrail.checks.batch import describe, scored_batch
     from ginrail.cli.runs import join_hosts
     from ginrail.config.runs import trainer_in
     from ginrail.parallel import hosts
@@ -32,6 +32,7 @@ def run(flags: Any, name: str) -> None:
     join_hosts(flags)
     trainer = trainer_in(name, flags.gin_param, flags.data, flags.trust_code)
     trainer.restore(flags.checkpoint, flags.accept_changes)
-    result = examined(trainer, flags.step, flags.whole or flags.json, str if flags.json else repr)
+    quoted = str if flags.json else repr
+    result = scored_batch(trainer, flags.step, flags.whole or flags.json, quoted)
     if hosts.is_primary():
         print(json.dumps(result) if flags.json else describe(result))

@@ -17,9 +17,8 @@ FLAGS = [
 
 def run(flags: Any) -> None:
     if flags.topology:
-        os.environ["JAX_PLATFORMS"] = (
-            "cpu"  # The accelerator's library is needed only as a compiler.
-        )
+        # The accelerator's library is needed only as a compiler.
+        os.environ["JAX_PLATFORMS"] = "cpu"
 
     from ginrail.checks.plan import describe, plan
     from ginrail.checks.search import describe_search, search

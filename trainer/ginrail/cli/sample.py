@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from absl.flags import FloatParser, IntegerParser
 from ginrail.base.errors import UsageError, first_line
 from ginrail.base.user_code import explained
 from ginrail.cli.arguments import CHECKPOINT, JSON, Flag
+from ginrail.cli.streams import printable
 
 if TYPE_CHECKING:
     from ginrail.decoding import Sampler
@@ -48,8 +48,6 @@ _FLAGS_BY_KIND = {
     "image classifier": ["input"],
     "image generator": ["count", "output", "temperature", "seed"],
 }
-# All but tab and newline. A young model draws bytes that would command the terminal.
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # The Exif tag that says what wrote a picture.
 _SOFTWARE = 0x0131
 
@@ -71,10 +69,6 @@ def run(flags: Any, folder: str) -> None:
     serve = {"language model": _continue, "image generator": _draw}.get(model.kind, _answer)
     with explained("The model can't be sampled", always=False):
         serve(model, flags)
-
-
-def printable(text: str) -> str:
-    return _CONTROL.sub("\ufffd", text)
 
 
 def _continue(model: "TrainedModel", flags: Any) -> None:

@@ -29,6 +29,11 @@ def protect(results_too: bool) -> None:
     sys.stdout = _text(_Lossy(1) if results_too else io.FileIO(1, "w", closefd=False), sys.stdout)
 
 
+def printable(sample: str) -> str:
+    """A young model draws bytes that would command the terminal."""
+    return _CONTROL.sub("\ufffd", sample).replace("\r", "\ufffd")
+
+
 def _text(raw: Any, old: Any) -> io.TextIOWrapper:
     encoding = old.encoding if old else "utf-8"
     return _Harmless(io.BufferedWriter(raw), encoding, "backslashreplace", line_buffering=True)

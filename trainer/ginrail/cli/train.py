@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ginrail.base.errors import UsageError
 from ginrail.base.signals import stop_requests
 from ginrail.cli.arguments import CONFIG, HOSTS, JSON, Flag
+from ginrail.cli.streams import printable
 
 if TYPE_CHECKING:
     from ginrail.training import Trainer
@@ -70,7 +71,6 @@ def profiled_steps(text: str | None) -> tuple[int, int] | None:
 
 
 def _print_sample(trainer: "Trainer", is_signalled: Callable[[], bool]) -> None:
-    from ginrail.cli.sample import printable
     from ginrail.data.interface import spec_of
     from ginrail.decoding import Sampler
     from ginrail.inference import TrainedModel

@@ -7,22 +7,31 @@ such as ReformerLM's LSHAttention. And a stored config keeps a default that has 
 import dataclasses
 import functools
 import inspect
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, get_args
 
 from ginrail.config import registry
-from ginrail.config.statements import Binding, Default, Reference, leaves, map_leaves, scoped
+from ginrail.config.statements import (
+    Binding,
+    Default,
+    Reference,
+    Statement,
+    leaves,
+    map_leaves,
+    scoped,
+)
 from ginrail.training.defaults import library_defaults, parameters_of
 
 
-def outdated(stored: Iterable[Default]) -> list[Binding]:
-    """Bindings for the stored defaults that aren't today's."""
+def bindings_with_old_defaults(statements: Sequence[Statement]) -> list[Binding]:
+    """The bindings, after one for each stored default that isn't today's."""
     today = functools.cache(library_defaults)
-    return [
+    outdated = [
         dataclasses.replace(x, selector=f"ginrail.{x.selector}", is_implied=True)
-        for x in (default.binding for default in stored)
+        for x in (default.binding for default in statements if isinstance(default, Default))
         if today(x.selector).get(x.parameter) not in (None, repr(x.value).replace("%inf", "inf"))
     ]
+    return outdated + [x for x in statements if isinstance(x, Binding)]
 
 
 def written_out(

@@ -15,7 +15,7 @@ from ginrail.config import defaults, registry
 from ginrail.config.budgets import without_outranked_budgets
 from ginrail.config.importing import NOTES, import_all
 from ginrail.config.reading import bindings_in, read_files, read_flag
-from ginrail.config.statements import Binding, Default, Reference, located
+from ginrail.config.statements import Binding, Reference, located
 from ginrail.config.teachers import teacher_bindings
 from ginrail.config.usage import bindings_in_use
 from ginrail.config.values import expanded, with_checked_values, with_known_names
@@ -136,8 +136,7 @@ def _load(
     dropped: Collection[str],
 ) -> Config:
     statements = read_files(names)
-    written = defaults.outdated(x for x in statements if isinstance(x, Default))
-    written += (x for x in statements if isinstance(x, Binding))
+    written = defaults.bindings_with_old_defaults(statements)
     written += (read_flag(flag) if isinstance(flag, str) else flag for flag in flags)
 
     modules, folders = import_all(statements, untrusted)

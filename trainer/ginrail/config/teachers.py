@@ -9,7 +9,7 @@ from ginrail.base.errors import UsageError
 from ginrail.base.user_code import is_our_module
 from ginrail.config import defaults
 from ginrail.config.reading import bindings_in, read_files
-from ginrail.config.statements import Binding, Default, Import, Reference, map_leaves, scoped
+from ginrail.config.statements import Binding, Import, Reference, map_leaves, scoped
 from ginrail.config.values import expanded, with_known_names
 from ginrail.runs.stored import run_and_step
 from ginrail.training.defaults import library_defaults
@@ -31,8 +31,7 @@ def teacher_bindings(own: dict[str, Binding]) -> list[Binding]:
             "or hf:NAME. A student that has begun resumes without it, from its own config.gin."
         )
     statements = read_files([str(folder.config)])
-    written = defaults.outdated(x for x in statements if isinstance(x, Default))
-    written += (x for x in statements if isinstance(x, Binding))
+    written = defaults.bindings_with_old_defaults(statements)
     has_code = any(isinstance(x, Import) and not is_our_module(x.module) for x in statements)
     theirs = {} if has_code else {x.key: x for x in (with_known_names(x, []) for x in written)}
     if "Trainer.model" not in theirs:

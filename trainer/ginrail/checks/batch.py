@@ -15,7 +15,7 @@ from ginrail.training.held_out import load_data
 from ginrail.training.stages import batch_at
 
 
-def examined(
+def scored_batch(
     trainer: Trainer, step: int, is_whole: bool, quoted: Callable[[str], str]
 ) -> dict[str, Any]:
     """The losses are under the checkpoint that the `trainer` has restored."""
