@@ -8,12 +8,15 @@ validation:
 nav:
   - index.md
   - Tutorials: [first-day.md, study.md, long-run.md, trax.md]
-  - Training: [configs.md, models.md, attention.md, experts.md, objectives.md, schedules.md, stages.md, callbacks.md, checkpoints.md, watching.md, sweeps.md, population.md, mup.md, scaling-laws.md]
-  - Data: [data.md, held-out.md, data-formats.md, chat-data.md, large-data.md]
-  - Trained models: [after-training.md, pretrained.md, preferences.md, classifiers.md, rewards.md, distillation.md, exports.md, benchmarks.md, reports.md]
-  - Clusters: [pods.md, gpus.md]
-  - Extending: [extending.md, other-libraries.md, architecture.md]
-  - Figures: [results.md, performance.md]
+  - Training: [configs.md, schedules.md, stages.md, checkpoints.md, watching.md, callbacks.md]
+  - Data: [data.md, data-formats.md, held-out.md, chat-data.md, large-data.md]
+  - Models: [library.md, attention.md, reformer.md, experts.md]
+  - Your own code: [models.md, layers.md, core.md, extending.md, objectives.md, other-libraries.md]
+  - Fine-tuning: [pretrained.md, fine-tuning.md, preferences.md, rewards.md, distillation.md, classifiers.md]
+  - After training: [after-training.md, sampling.md, benchmarks.md, exports.md, reports.md]
+  - Sweeps: [sweeps.md, population.md, mup.md, scaling-laws.md]
+  - Clusters: [pods.md, parallelism.md, planning.md, gpus.md, kernels.md]
+  - The project: [results.md, performance.md, drills.md, architecture.md]
   - Reference:
       - reference/training.md
       - reference/models.md

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 import reference
 from drills.processes import rows
@@ -17,8 +18,8 @@ from support import samples
 
 DOCS = Path(__file__).parents[2] / "docs"
 # In this order, since later pages use the first one's runs. Blocks marked `text` aren't run.
-PAGES = ["first-day", "configs", "data", "models", "extending", "after-training"]
-PAGES += ["other-libraries", "callbacks", "objectives", "study"]
+PAGES = ["first-day", "configs", "data", "models", "core", "library", "extending", "after-training"]
+PAGES += ["sampling", "exports", "other-libraries", "callbacks", "objectives", "study"]
 
 
 def blocks(page):
@@ -97,6 +98,15 @@ def test_every_link_leads_somewhere():
                 assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in heads], (
                     anchor
                 )
+
+
+@pytest.mark.parametrize("file", ["README.md", "docs/index.md"])
+def test_the_contents_list_every_page_in_the_site_s_groups(file):
+    _, *groups, _ = yaml.safe_load((DOCS.parent / "mkdocs.yml").read_text())["nav"]
+    site = {title: pages for group in groups for title, pages in group.items()}
+    table = re.findall(r"^\| (\w[^|]*) \| (\[.*) \|$", (DOCS.parent / file).read_text(), re.M)
+    assert {title: re.findall(r"[\w-]+\.md", links) for title, links in table} == site
+    assert {"index.md"}.union(*site.values()) == {page.name for page in DOCS.glob("*.md")}
 
 
 def test_the_reference_is_up_to_date_for_every_public_package():
