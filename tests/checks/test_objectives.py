@@ -19,7 +19,6 @@ from ginrail.parallel.topologies import Topology
 from ginrail.training import DPO, GRPO, CurrentModel, Distill, Objective, Trainer
 from ginrail_models import DecoderLM
 from support import pretrained
-from support.commands import command
 
 SMALL = DecoderLM(256, 8, 8, n_layers=1, n_heads=2)
 
@@ -86,12 +85,15 @@ def test_a_plan_counts_the_caches_of_grpo_s_replies(tmp_path, monkeypatch, devic
     monkeypatch.setattr(planning, "local_topology", lambda: Topology(jax.devices(), caches))
     figures = plan(trainer)
     peaks, text = figures["peaks"], describe(figures)
-    assert peaks["step"] < caches < peaks["sampling"] - figures["state_bytes_per_device"] < 2.5 * caches
+    beside_state = peaks["sampling"] - figures["state_bytes_per_device"]
+    assert peaks["step"] < caches < beside_state < 2.5 * caches
     assert not figures["fits"] and "GRPO.group_size" in text and "microbatches" not in text
 
 
 @pytest.mark.slow
-def test_the_bindings_that_are_suggested_for_a_pretrained_model_load(tmp_path, monkeypatch, devices):
+def test_the_bindings_that_are_suggested_for_a_pretrained_model_load(
+    tmp_path, monkeypatch, devices
+):
     devices(2)
     load_shipped(tmp_path, "grpo.gin", "GRPO.max_tokens=9")
     choices = search(Trainer())["choices"]

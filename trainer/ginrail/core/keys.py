@@ -57,7 +57,7 @@ def coordinates(shape: Sequence[int], heads_axis: int = 2) -> list[jax.Array]:
     for axis in range(len(shape)):
         along = [size if i == axis else 1 for i, size in enumerate(shape)]
         offsets = (start for on, start in starts if on == axis and start is not None)
-        indices.append(sum(offsets, jax.lax.broadcasted_iota(jnp.int32, along, axis)))
+        indices.append(jax.lax.broadcasted_iota(jnp.int32, along, axis) + sum(offsets))
     return indices
 
 

@@ -108,7 +108,7 @@ def all_differences(report: Report) -> Table:
     groups = [group for group in report.groups if group.runs]
     changed = changed_defaults([group.runs[0] for group in groups])
     settings = [
-        {key: x for key, x in group.runs[0].defaults.items() if key in changed} | group.bindings
+        {**{k: x for k, x in group.runs[0].defaults.items() if k in changed}, **group.bindings}
         for group in groups
     ]
     columns = differences([dict(sorted(setting.items())) for setting in settings])
