@@ -13,7 +13,7 @@ from ginrail.checks.search import search
 from ginrail.checks.subject import ModelUnderTest
 from ginrail.config import load_config
 from ginrail.core import child, transform
-from ginrail.data import Arrays, Chat, LabelledText, Mixture, Preferences, Prompts
+from ginrail.data import Arrays, Bytes, Chat, LabelledText, Mixture, Preferences, Prompts
 from ginrail.layers import Dense, Embedding
 from ginrail.parallel.topologies import Topology
 from ginrail.training import DPO, GRPO, CurrentModel, Distill, Objective, Trainer
@@ -64,7 +64,7 @@ def test_a_plan_is_for_the_widest_batch_and_not_the_first(tmp_path, name):
         "pairs": (Preferences(path, None, plain=True), {"objective": DPO()}),
         "chats": (chats(path), {"objective": Distill("teacher")}),
         "prompts": (Prompts(path, 320, plain=True), {"objective": GRPO(max_tokens=64)}),
-        "labelled": (LabelledText(path, max_len=512), {}),
+        "labelled": (LabelledText(path, tokenizer=Bytes(), max_len=512), {}),
         "mixture": (Mixture([chats(write(tmp_path / "short.jsonl")), chats(path)]), {}),
     }[name]
     batch = example_batch(Trainer(SMALL, data, metrics={}, **options))
@@ -100,7 +100,8 @@ def test_the_bindings_that_are_suggested_for_a_pretrained_model_load(
     assert {x["bindings"]["Trainer.sequence_parallel"] for x in choices} == {1, 2}
     load_shipped(tmp_path, "grpo.gin", *(f"{k}={x}" for k, x in choices[0]["bindings"].items()))
 
-    monkeypatch.setattr(planning, "_figures", lambda *_: {"refusal": "Too big.", "peaks": {}})
+    refused = {"refusal": "It is too big.", "peaks": {}, "peak_bytes_per_device": 0}
+    monkeypatch.setattr(planning, "_figures", lambda *_: refused)
     load_shipped(tmp_path, "dpo.gin")
     remedies = plan(Trainer())["remedies"][:-1]
     assert "PretrainedLM.residual_precision = 'bfloat16'" in remedies

@@ -29,6 +29,8 @@ DEEP += ["--gin.ReformerLM.d_model=512", "--gin.ReformerLM.d_ff=2048"]
 needs_libtpu = pytest.mark.skipif(not find_spec("libtpu"), reason="needs ginrail[tpu]")
 needs_cuda = pytest.mark.skipif(not find_spec("jax_cuda13_plugin"), reason="needs ginrail[cuda13]")
 
+REFUSED = {"refusal": "It is too big.", "peaks": {}, "peak_bytes_per_device": 0}
+
 
 def planned(*flags, devices=1):
     return json.loads(Process("plan", "--json", *flags, devices=devices).ends(0).stdout)
@@ -223,7 +225,7 @@ def test_a_reformer_step_lowers_for_cuda(devices, sharded):
 
 def test_only_remedies_that_are_not_in_use_are_suggested(tmp_path, monkeypatch, devices):
     devices(2)
-    monkeypatch.setattr(planning, "_figures", lambda *_: {"refusal": "It is too big.", "peaks": {}})
+    monkeypatch.setattr(planning, "_figures", lambda *_: REFUSED)
 
     def remedies(*bindings):
         load_config("decoder_tiny.gin", bindings)
@@ -247,7 +249,7 @@ def test_only_remedies_that_are_not_in_use_are_suggested(tmp_path, monkeypatch, 
 @pytest.mark.slow
 @pytest.mark.parametrize(("size", "is_suggested"), [(None, False), (4096, True)])
 def test_chunks_are_suggested_only_if_smaller_than_those_in_use(monkeypatch, size, is_suggested):
-    monkeypatch.setattr(planning, "_figures", lambda *_: {"refusal": "It is too big.", "peaks": {}})
+    monkeypatch.setattr(planning, "_figures", lambda *_: REFUSED)
     load_config("decoder_tiny.gin", ["SEQ_LEN=2048", f"Trainer.loss_chunk_size={size}"])
     assert ("Trainer.loss_chunk_size = 1024" in plan(Trainer())["remedies"]) == is_suggested
 

@@ -7,7 +7,7 @@ import jax
 from ginrail.core import Variables, transform
 from ginrail.data.interface import spec_of
 from ginrail.data.loading.batches import Batch
-from ginrail.decoding.cached import Cache, Cached
+from ginrail.decoding.cached import Cache, Cached, capacity_for
 from ginrail.runs.lazy import bytes_per_device
 from ginrail.runs.state import without_companions
 from ginrail.training import GRPO
@@ -29,7 +29,7 @@ def sampling_of(options: Options, steps: CompiledSteps, batch: Batch) -> Samplin
     if not (isinstance(objective, GRPO) and context):
         return None
     longest = min(batch.inputs[0].shape[1], context - 1)
-    capacity = min(_cache_size(longest + objective.max_tokens), context)
+    capacity = min(capacity_for(longest + objective.max_tokens), context)
     decoder = Cached(transform(options.model, options.precision), capacity)
     # Neighbours differ in length, as real prompts do. Equal ones would be read only once.
     prompts = [[n % 2] * max(1, longest - n % 2) for n in range(steps.options.batch_size)]
@@ -50,9 +50,3 @@ def sampling_of(options: Options, steps: CompiledSteps, batch: Batch) -> Samplin
     except Exception:  # A run then takes a full pass for each token.
         return None
     return Sampling(program, variables, bytes_per_device(cache)) if cache.state else None
-
-
-def _cache_size(length: int) -> int:
-    """A run has two sizes for each doubling."""
-    step = max(32, 2 ** ((length - 1).bit_length() - 2))
-    return -(-length // step) * step

@@ -137,10 +137,15 @@ class Cached:
         return logits[:, 0].astype(jnp.float32), cache._replace(state=state)
 
 
-def padded_length(length: int) -> int:
-    """Few enough lengths to compile, and on a long prompt at most a quarter of padding."""
-    step = max(32, 2 ** ((length - 1).bit_length() - 3))
+def padded_length(length: int, per_doubling: int = 4) -> int:
+    """Rounds up to one of so many lengths for each doubling, since each length is compiled."""
+    step = max(32, 2 ** (length - 1).bit_length() // (2 * per_doubling))
     return -(-length // step) * step
+
+
+def capacity_for(length: int) -> int:
+    """A token's cost grows with the size of the cache, and not with how much of it is filled."""
+    return padded_length(length, per_doubling=2)
 
 
 def _alone(x: Any) -> Any:

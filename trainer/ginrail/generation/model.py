@@ -22,7 +22,7 @@ from ginrail.data.preparation.chats.prompts import Prompt, Prompts, Request, is_
 from ginrail.data.tokenizers import Vocabulary, prompt_tokens, special_tokens_of
 from ginrail.data.tokenizers.interface import around_documents
 from ginrail.decoding import Completion, Decoder, Sampler, complete
-from ginrail.decoding.cached import padded_length
+from ginrail.decoding.cached import capacity_for, padded_length
 from ginrail.decoding.probing import Probe, is_shipped
 
 SCORED_AT_ONCE = 1024
@@ -172,10 +172,7 @@ class BoundModel(abc.ABC):
             return complete(decoder, prompts, max_tokens, sampler, numbers=numbers)
 
     def _decoder_for(self, length: int) -> Decoder:
-        # A token's cost grows with the size of the cache, and not with how much of it is filled.
-        # So there are two sizes for each doubling.
-        step = max(32, 2 ** ((length - 1).bit_length() - 2))
-        size = min(-(-length // step) * step, self.context)
+        size = min(capacity_for(length), self.context)
         # A user's model may take only the length that it was trained at.
         fits = is_shipped(self.transformed.layer) or self._probe.takes(self.variables, size)
         return self.decoder(size if fits else self.context)

@@ -58,13 +58,7 @@ class CurrentModel(BoundModel):
 
     def of_all_hosts(self, value: Any) -> list[Any]:
         """Each host's `value`, which JSON must be able to hold. They can so agree on a shape."""
-        if hosts.is_alone() or not self.has_weights:
-            return [value]
-        text = json.dumps(value).encode()
-        # A power of two, since each size is compiled.
-        size = 2 ** int(multihost_utils.process_allgather(np.int32(len(text))).max()).bit_length()
-        texts = multihost_utils.process_allgather(np.frombuffer(text.ljust(size), np.uint8))
-        return [json.loads(x.tobytes()) for x in texts]
+        return hosts.exchange(value) if self.has_weights else [value]
 
     @property
     def vocabulary(self) -> Vocabulary:

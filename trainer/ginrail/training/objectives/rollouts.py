@@ -17,6 +17,7 @@ from ginrail.core import Layer
 from ginrail.core.frame import current_frame
 from ginrail.core.sequences import sequence_parts
 from ginrail.data.loading.batches import Batch
+from ginrail.decoding.cached import padded_length
 from ginrail.generation.groups import Groups
 from ginrail.training.objectives.current_model import CurrentModel
 from ginrail.training.objectives.models import StepModel
@@ -37,9 +38,7 @@ def in_rows(
 
     (rows, size), start = advantages.shape, divisible(inputs.shape[1])
     needed = max(model.of_all_hosts(max(sum(map(len, group)) for group in replies)))
-    # Each width is compiled, so there are two for each doubling.
-    step = max(32, 2 ** ((needed - 1).bit_length() - 2))
-    width = divisible(min(math.ceil(needed / step) * step, size * max_tokens))
+    width = divisible(min(padded_length(needed, per_doubling=2), size * max_tokens))
     length = min(divisible(start + min(max_tokens, width)), model.context)
 
     fed, target = np.zeros((2, rows, width), np.int32)
