@@ -5,9 +5,10 @@ import pytest
 
 from ginrail import UsageError
 from ginrail.core import Variables, transform
-from ginrail.decoding import Completion, Decoder, Sampler, complete, generate, stream
+from ginrail.decoding import Completion, Decoder, Sampler, generate, stream
 from ginrail.decoding.cached import Cached
 from ginrail.decoding.drawing import Rows, Rule, draw_many
+from ginrail.decoding.sampling import complete
 from ginrail.layers import AxialPositions
 from ginrail_models import DecoderLM
 from support.checks import normal, random_variables, slow

@@ -37,11 +37,11 @@ class Decoder:
 
     @property
     def room(self) -> int:
-        """How many tokens a row can have: from the first use, no more than the model's max_len."""
+        # How many tokens a row can have: from the first use, no more than the model's max_len.
         return self._methods.room
 
     def with_variables(self, variables: Variables) -> "Decoder":
-        """A decoder of other weights, which shares what this one compiles."""
+        # A decoder of other weights, which shares what this one compiles.
         if variables is self._variables:
             return self
         other = copy.copy(self)

@@ -21,9 +21,10 @@ from ginrail.data.interface import DataSpec
 from ginrail.data.preparation.chats.prompts import Prompt, Prompts, Request, is_one
 from ginrail.data.tokenizers import Vocabulary, prompt_tokens, special_tokens_of
 from ginrail.data.tokenizers.interface import around_documents
-from ginrail.decoding import Completion, Decoder, Sampler, complete
+from ginrail.decoding import Completion, Decoder, Sampler
 from ginrail.decoding.cached import capacity_for, padded_length
 from ginrail.decoding.probing import Probe, is_shipped
+from ginrail.decoding.sampling import complete
 
 SCORED_AT_ONCE = 1024
 # So many batches of prompts are sorted by their length together.
@@ -87,7 +88,7 @@ class BoundModel(abc.ABC):
             sampler: how to pick them. By default, the attribute `sampler`.
             tools: the JSON schemas of those that a chat is offered, unless its record has its own.
             batch_size: how many prompts are decoded at once.
-            output: a new file, which gets the `replies` as JSON Lines.
+            output: a new file, which gets JSON Lines as from `ginrail sample --output`.
         """
         prompts: Any = [prompt] if is_one(prompt) else prompt
         rows = self.replies(prompts, max_tokens, sampler, tools, batch_size)
@@ -102,8 +103,7 @@ class BoundModel(abc.ABC):
         tools: Tools = (),
         batch_size: int = 32,
     ) -> Iterator[dict[str, Any]]:
-        """As `generate`, but it yields each prompt's record, in order, with its `continuation`, how
-        many `new_tokens` that has, and a `finish_reason` of `'stop'` or `'length'`."""
+        # Each prompt's record, in order, with its continuation, new_tokens and finish_reason.
         size = checked("batch_size", batch_size, Count)
         if isinstance(prompts, str | Mapping):
             raise UsageError("Give a list of prompts, even for one.")

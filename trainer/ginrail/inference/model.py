@@ -175,7 +175,7 @@ class TrainedModel(BoundModel):
 
     @property
     def context(self) -> int:
-        """The most tokens that a language model reads."""
+        # The most tokens that a language model reads.
         self._require("language model")
         return self._context
 

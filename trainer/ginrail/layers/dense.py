@@ -49,12 +49,12 @@ class Dense:
         return self._biased(self._product(x, self.features), x)
 
     def to_slice(self, x: jax.Array) -> jax.Array:
-        """Under tensor parallelism, this device's slice of the outputs for a `shared` input."""
+        # Under tensor parallelism, this device's slice of the outputs for a `shared` input.
         with in_slices(param_axis=self.axes[1]):
             return self._biased(self._product(x, -(-self.features // tensor_parts())), x)
 
     def from_slice(self, x: jax.Array) -> jax.Array:
-        """All the outputs, from this device's slice of the inputs."""
+        # All the outputs, from this device's slice of the inputs.
         with in_slices(param_axis=self.axes[0], by_features=True):
             y = self._product(x, self.features)
         return self._biased(summed(y), x)

@@ -23,7 +23,7 @@ class OpenRun(Run):
     It holds its folder until it is closed, so use it in a `with` statement.
 
     Args:
-        loop, update, resources: the Trainer's own. Only the Trainer makes an OpenRun.
+        update, resources: the Trainer's own too. Only the Trainer makes an OpenRun.
     """
 
     def __init__(

@@ -67,7 +67,7 @@ class Rotary:
 
     @property
     def gain(self) -> float:
-        """`attention_factor`, or its default."""
+        # `attention_factor`, or its default.
         is_stretched = self.scaling == "yarn" and self.factor > 1
         return self.attention_factor or 1 + is_stretched * math.log(self.factor) / 10
 

@@ -67,7 +67,7 @@ class CurrentModel(BoundModel):
 
     @property
     def context(self) -> int:
-        """The most tokens that a prompt may have."""
+        # The most tokens that a prompt may have.
         if self._spec.task == "translation" or not self._spec.length:
             raise UsageError(
                 "Only a language model generates, and its data's spec must have a length."
