@@ -15,6 +15,7 @@ from types import SimpleNamespace
 import pytest
 
 from ginrail.base import signals
+from ginrail.base.errors import Interrupted
 from ginrail.config.loading import load
 from ginrail.data import Text
 from ginrail.runs.folder import RunFolder
@@ -85,6 +86,17 @@ def test_data_that_changes_in_mid_sweep_stops_it_until_it_is_restored(trials):
     Path("a.txt").write_text(original)
     assert [rank["mean"] for rank in sweep()["ranking"]] == [0.5, 1]
     assert Path("out/trials/001-other-data/run.json").exists()
+
+
+def test_a_stopped_trial_follows_data_that_has_moved(trials):
+    def stop(number):
+        raise Interrupted("Stopped.")
+
+    trials.before = stop
+    sweep(status=75)
+    trials.before = lambda number: None
+    Path("a.txt").rename("moved.txt")
+    assert sweep(f"{RATE}: [0.1, 0.2]", "--data=moved.txt")["complete"] == 2
 
 
 def test_an_outage_fails_no_trial(trials):

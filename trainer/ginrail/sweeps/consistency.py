@@ -107,7 +107,10 @@ class Consistency:
         config = self.folder_of(trial.number) / TRIAL_CONFIG
         if config.exists():
             if text is not None:
-                self._require_bindings(trial, config, text)
+                self._require_bindings(trial, changes := self._changes(config, text))
+                differs_in_paths = not changes and config.read_bytes() != text.encode()
+                if differs_in_paths and not self._fingerprint_now(trial.number):
+                    _write_config(config, text.encode())  # Its data has moved.
             if not self.accept_changes and not self.has_right_data(trial.number):
                 self.set_aside(trial.number)
         elif any(not name.startswith(".") for name in names_in(config.parent)):
@@ -164,14 +167,14 @@ class Consistency:
         defaults = self.definition.defaults
         return changed_bindings(found, defaults, wanted, defaults)
 
-    def _require_bindings(self, trial: Trial, config: epath.Path, text: str) -> None:
-        changes = self._changes(config, text)
+    def _require_bindings(self, trial: Trial, changes: dict[str, str]) -> None:
         is_other = bool(changes.keys() & self.experiment.space.varied)
         if is_other or (changes and not self.accept_changes):
             accept = "" if is_other else ", or pass --accept_changes to count it all the same"
             raise UsageError(
-                f"{config.parent} began with other bindings than trial {trial.number} has:\n"
-                f"{_listed(changes)}Move that folder away to restart the trial{accept}."
+                f"{self.folder_of(trial.number)} began with other bindings than trial "
+                f"{trial.number} has:\n{_listed(changes)}Move that folder away to restart the "
+                f"trial{accept}."
             )
 
     def _fingerprint(self) -> str:
