@@ -89,7 +89,7 @@ def _texts(file):
         "text with an eval_path": Text(plain, 8, eval_path=paths["in a folder"]),
         "text with an eval_split": Text(paths["in splits"], 8, eval_split="train[90%:]"),
         "text packed": Text(paths["in JSON Lines"], 8, pack=True),
-        "text as characters": Text(plain, 8, tokenizer=Characters(20)),
+        "text as characters": Text(plain, 8, tokenizer=Characters(20), max_unknown=1),
         "text as pieces": Text(plain, 8, tokenizer=SentencePiece(60)),
     }
 
