@@ -115,6 +115,20 @@ def test_experts_stay_on_their_devices_and_each_does_its_share(devices):
     assert "f32[8192,8]" in sent and not re.search(r"[\[,](512|128)[,\]]", sent)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_a_loss_in_chunks_adds_no_pass_to_the_count_of_flops(devices, microbatches):
+    devices(2)
+
+    def flops(chunk_size):
+        mesh = {"expert_parallel": 2, "microbatches": microbatches}
+        steps = steps_of(DECODER, BATCH, optimizer=SGD, loss_chunk_size=chunk_size, **mesh)
+        update, arguments = steps.update_shapes(BATCH)
+        return count_flops(without_dead_code(update.trace(*arguments).jaxpr.jaxpr))
+
+    assert flops(8) == flops(64)
+
+
 @pytest.mark.parametrize("lora", [None, slow(LoRA("*/up"))])
 def test_only_active_flops_and_parameters_count(lora):
     steps = steps_of(lone, BATCH, lora=lora)

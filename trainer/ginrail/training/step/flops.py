@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params, primitives
 from jax.interpreters.partial_eval import dce_jaxpr
 
 # cuDNN's kernels, and how many products of queries by keys by features each makes.
@@ -14,7 +14,21 @@ _CUDNN_PRODUCTS = {"dot_product_attention_fwd": 2, "dot_product_attention_bwd": 
 
 def without_dead_code(jaxpr: Any) -> Any:
     """As the compiler leaves it. A step with added losses traces a pass just for their weights."""
-    return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
+    return dce_jaxpr(_with_plain_calls(jaxpr), [True] * len(jaxpr.outvars))[0]
+
+
+def _with_plain_calls(x: Any) -> Any:
+    """JAX takes all inputs of a `custom_jvp`, such as a chunked loss, to be used. XLA doesn't."""
+    if not isinstance(x, Jaxpr):
+        return x.replace(jaxpr=_with_plain_calls(x.jaxpr)) if isinstance(x, ClosedJaxpr) else x
+    equations = []
+    for equation in x.eqns:
+        primitive, params = equation.primitive, equation.params
+        if primitive is primitives.custom_jvp_call_p:
+            primitive, params = primitives.closed_call_p, {"call_jaxpr": params["call_jaxpr"]}
+        params = {name: _with_plain_calls(value) for name, value in params.items()}
+        equations.append(equation.replace(primitive=primitive, params=params))
+    return x.replace(eqns=equations)
 
 
 def count_flops(jaxpr: Any, within: str = "") -> int:
