@@ -98,6 +98,14 @@ def test_a_stall_lowers_the_rate_alike_in_an_extended_run(tmp_path):
     assert losses(tmp_path / "extended") == losses(tmp_path / "whole")
 
 
+def test_the_header_says_from_which_step_a_resumed_run_s_rates_are(tmp_path):
+    trainer = toy_trainer(tmp_path, schedule=MultifactorSchedule("constant", 0.02), steps=8)
+    reader = trainer.preflight().reader
+    assert course_of(trainer, reader)["Rate"] == "a learning rate of 0.02"
+    later = [reader.ahead(reader.turned(None), 5)]
+    assert course_of(trainer, reader, later)["Rate"] == "from step 5 on, a learning rate of 0.02"
+
+
 def test_the_header_asks_a_user_s_schedule_only_for_step_1(tmp_path):
     asked = set()
 

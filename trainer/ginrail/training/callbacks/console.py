@@ -98,7 +98,8 @@ def _rates(options: Options, first: int) -> str:
     rates = [rate_at(step) or 0 for step in sorted(steps)]
     start, peak, end = (f"{x:.2g}" for x in (rates[0], max(rates), rates[-1]))
     shape = f"{start} at first, {peak} at its peak and {end} at last"
-    return f"a learning rate of {start if start == peak == end else shape}"
+    text = f"a learning rate of {start if start == peak == end else shape}"
+    return text if first == 1 else f"from step {first:,} on, {text}"
 
 
 def describe_mesh(shape: MeshShape, sharded: bool) -> str:
