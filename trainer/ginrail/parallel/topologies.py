@@ -79,7 +79,8 @@ def named_topology(name: str) -> Topology:
         return Topology(_tpu_slice(name), round(TPU_MEMORY_GIB[match[1]] * 2**30))
     raise UsageError(
         f"--topology is '{name}'. Write a GPU ({', '.join(GPUS)}) and hosts x GPUs, as in "
-        f"h100:2x8, or a TPU ({', '.join(TPU_MEMORY_GIB)}) and a grid of chips, as in v5e:4x4."
+        f"h100:2x8, or a TPU ({', '.join(TPU_MEMORY_GIB)}) and a grid of chips, as in v5e:4x4. "
+        "For 8 CPU devices, leave it out and set JAX_NUM_CPU_DEVICES=8."
     )
 
 
