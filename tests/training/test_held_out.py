@@ -9,6 +9,7 @@ import pytest
 
 from ginrail import UsageError
 from ginrail.data import Arrays, Characters, Chat, LabelledText, Mixture, Text
+from ginrail.data.loading.sources import Side
 from ginrail.layers import Embedding
 from ginrail.runs.folder import TRAINED_ON, RunFolder
 from ginrail.runs.metrics_log import rows_in
@@ -170,6 +171,26 @@ def test_running_text_that_was_trained_on_is_refused_wherever_it_stands(tmp_path
     for data in (Text(str(tmp_path / "named"), 16), mixed):
         with pytest.raises(UsageError, match="also stands in the training text"):
             require_apart(data.load())
+
+
+def test_a_held_out_text_may_not_overlap_the_training_text_in_part(tmp_path):
+    book = samples.sentences(2000)
+    (tmp_path / "train.txt").write_text("\n".join(book[:1500]))
+    (tmp_path / "valid.txt").write_text("\n".join(book[1400:]))
+    with pytest.raises(UsageError, match=r"About 1\d% of the held-out text also stands"):
+        require_apart(Text(str(tmp_path), 16).load())
+
+
+def test_records_that_differ_may_share_much_of_their_text(tmp_path):
+    lines = samples.sentences(2000)
+    for name, first in [("train", 0), ("valid", 1000)]:
+        texts = (lines[n : n + 10] + lines[first + n :][:20] for n in range(0, 500, 20))
+        records = (json.dumps({"text": " ".join(x)}) for x in texts)
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(records))
+    splits = Text(str(tmp_path), 16).load()
+    with pytest.raises(UsageError, match=r"trained on about [1-4]\d% of this text"):
+        TrainedOn.of(splits).unseen(splits, Side.VALIDATION)
+    require_apart(splits)
 
 
 def test_a_branch_can_t_hold_out_text_that_its_parent_trained_on(tmp_path):

@@ -23,6 +23,8 @@ MOST_EXAMPLES = 2**24
 _PASSAGE, _BLOCK, _BLOCKS = 64, 2**16, 64
 # Licences and other boilerplate give unrelated texts some passages in common.
 _MOST_SHARED, _MOSTLY, _FEW = 0.1, 0.5, 4
+# Documents of fewer tokens, on average, are records.
+_RECORD = 2**12
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 # A run asks for them twice, and so does each trial of a sweep.
 _recent_passages: deque[tuple[tuple[str, int], np.ndarray]] = deque(maxlen=8)
@@ -120,7 +122,9 @@ def require_apart(splits: Splits) -> None:
     for part in parts:
         # Its own tail is what a lone text holds out, even if it repeats itself.
         rivals = [y for x, y in zip(parts, passages, strict=True) if x is not part or not x.whole]
-        if (share := max(_share_of(x, *rivals) for x in (part.eval, part.test))) > _MOSTLY:
+        # Records have been compared whole, and may all follow one template.
+        limit = _MOSTLY if _has_records(part) else _MOST_SHARED
+        if (share := max(_share_of(x, *rivals) for x in (part.eval, part.test))) > limit:
             raise UsageError(
                 f"About {share:.0%} of the held-out text also stands in the training text: "
                 f"{part.description}.\nTake it out of there. In a Mixture, give each file to one "
@@ -148,6 +152,11 @@ def _side_of(splits: Splits, side: Side | None) -> Source | None:
 
 def _tokens_of(source: Source | None) -> Any:
     return getattr(source, "tokens", None)
+
+
+def _has_records(splits: Splits) -> bool:
+    tokens, count = _tokens_of(splits.train), len(splits.inventory.keys) if splits.inventory else 0
+    return tokens is not None and count > _FEW and len(tokens) < _RECORD * count
 
 
 def _share_of(source: Source | None, *passages: np.ndarray) -> float:
