@@ -100,7 +100,7 @@ def test_long_questions_are_cut_or_left_out_only_when_asked_and_are_counted(tmp_
     assert texts(cut) == [([("ab", " z")], 0), ([("fgh", " z")], 0)]
     assert texts(fewer) == [([("ab", " z")], 0)]
     assert "1 cut to their last 4 tokens" in cut.load().notes[0]
-    assert "1 of over 4 tokens left out" in fewer.load().notes[0]
+    assert "leaving out 1 with over 4 tokens" in fewer.load().notes[0]
     with pytest.raises(UsageError, match="An answer alone is longer"):
         Continuation(path, seq_len=1, too_long="cut").load()
 
@@ -166,3 +166,17 @@ def test_runs_with_other_tokenizers_are_ranked_by_accuracy_but_not_by_loss():
         assert basis(metric, 300).difference(basis(metric, 400)) == Difference.TOKENIZER
     names = "a/accuracy_norm", "a/recall_at_length_8_depth_50", "loss_at_position_8"
     assert list(map(is_higher_better, names)) == [True, True, False]
+
+
+@pytest.mark.parametrize("change", [{"SEQ_LEN": "128"}, {"Text.tokenizer": "@Characters()"}])
+def test_runs_that_leave_out_other_questions_are_not_ranked(change):
+    def difference(too_long, change):
+        bindings = {"Trainer.data": "@Text()", "Text.seq_len": "%SEQ_LEN", "SEQ_LEN": "64"}
+        bindings |= {"Trainer.eval_sets": "{'piqa': @MultipleChoice()}"}
+        bindings |= {"MultipleChoice.too_long": repr(too_long)}
+        one, other = (Basis.of("piqa/accuracy", bindings | x, "", None, {}) for x in ({}, change))
+        return one.difference(other)
+
+    assert difference("leave_out", change) == Difference.SUBSET
+    assert difference("cut", change) is None
+    assert difference("leave_out", {"Text.path": "'other.txt'"}) is None

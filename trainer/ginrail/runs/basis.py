@@ -20,6 +20,7 @@ _PRESENTATION |= {"Images.size", "Images.crop_padding", "Images.flip"}
 _PRESENTATION |= {"tokenizer", "pack", "length_buckets"}
 # They have figures of their own, whatever `Trainer.loss` and `Trainer.metrics` are.
 _BENCHMARKS = "MultipleChoice(", "Continuation(", "Needle("
+_LENGTH = re.compile(r"seq_len=(\d+|\{.*?\})")
 # A string, a macro or a reference. Gin's parser would refuse a checkpoint's @Text#2 or @<lambda>.
 _NAMES = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|%([\w./]+)|@([\w./#]+)(?:\(\))?""")
 
@@ -44,6 +45,8 @@ class Basis:
     form: str
     # Empty unless the figure is a mean over tokens.
     tokenizer: str
+    # If a benchmark leaves out long questions: the context and the tokenizer, which choose them.
+    reach: str
 
     @classmethod
     def of(
@@ -61,9 +64,12 @@ class Basis:
         own = written_out(bindings.get("Trainer.data", ""), bindings)
         is_per_token = function not in ("", "bits_per_byte()") and "LabelledText(" not in own
         kinds = set(re.findall(r"tokenizer=(?!Bytes\()(\w+)", own))
-        tokenizer = repr([sorted(kinds), sorted(tokenizer_files.values())]) if is_per_token else ""
+        vocabulary = repr([sorted(kinds), sorted(tokenizer_files.values())])
+        tokenizer, reach = vocabulary if is_per_token else "", ""
+        if "too_long='leave_out'" in source:
+            reach = vocabulary + repr(sorted(set(_LENGTH.findall(source) or _LENGTH.findall(own))))
         form = own + written_out(data, bindings)
-        return cls(function, subset, examples or form, source, form, tokenizer)
+        return cls(function, subset, examples or form, source, form, tokenizer, reach)
 
     def difference(self, other: "Basis") -> Difference | None:
         """What keeps the two figures from being compared, if anything."""
@@ -75,6 +81,8 @@ class Basis:
             return None
         if self.source != other.source or self.form == other.form:
             return Difference.DATA
+        if self.reach != other.reach:
+            return Difference.SUBSET
         return Difference.TOKENIZER if self.tokenizer != other.tokenizer else None
 
 

@@ -27,7 +27,8 @@ _SAMPLE = 256
 _ADVICE = {
     Difference.FUNCTION: "Rank by one of Trainer.metrics that all compute alike, as in "
     "`metric: accuracy`.",
-    Difference.SUBSET: "Score as many examples in all.",
+    Difference.SUBSET: "Give all the same Trainer.eval_examples, and leave out no questions with "
+    "too_long.",
     Difference.TOKENIZER: "Put `metric: bits_per_byte` in the sweep file, and that in "
     "Trainer.metrics.",
     Difference.DATA: "Rank by one of Trainer.eval_sets, as in `metric: wiki/loss`. If these are "

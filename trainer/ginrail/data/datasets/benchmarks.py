@@ -86,7 +86,7 @@ class _InFiles(Benchmark):
         name, longest = type(self).__name__, max(long, key=length)
         if self.too_long == "leave_out" and len(long) < len(items):
             kept = [x for x in items if length(x) <= context]
-            return kept, f"{len(long):,} of over {context:,} tokens left out"
+            return kept, f"leaving out {len(long):,} with over {context:,} tokens"
         if self.too_long == "cut" and all(x.count <= context for y in long for x in y.answers):
             cut = [[x._replace(tokens=x.tokens[-context - 1 :]) for x in y.answers] for y in items]
             kept = [x._replace(answers=own) for x, own in zip(items, cut, strict=True)]
