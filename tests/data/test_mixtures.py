@@ -113,6 +113,12 @@ def test_the_sources_share_out_the_examples_of_the_whole(limit, is_spread):
         assert set(each[f"source/{part.name}/"]) <= set(own)
 
 
+def test_the_summary_names_each_source_and_gives_its_share_only_if_that_is_fixed():
+    splits = MIXED.load()
+    assert "prose: 75% from" in splits.description and splits.details["code: train"] == "code.txt"
+    assert "%" not in replace(MIXED, weights={1: [1, 0], 9: [1, 3]}).load().description
+
+
 def test_a_source_s_figure_is_of_the_same_function_and_subset():
     row = {"loss": 1, "source/a/loss": 1, "subset": 8, "w/loss": 1, "w/source/a/loss": 1}
     assert (subset_in(row, "source/a/loss"), subset_in(row, "w/source/a/loss")) == (8, None)

@@ -44,8 +44,9 @@ def preview(trainer: Trainer) -> dict[str, Any]:
 
 def describe(result: dict[str, Any]) -> str:
     batch = ", ".join(f"{name} {shape}" for name, shape in result["batch"].items())
-    details = [f"  {heading:<12}{text}" for heading, text in result["details"].items()]
-    warnings = [f"  {'warning':<12}{note}" for note in result["warnings"][:WARNINGS]]
+    width = max([10, *map(len, result["details"])]) + 2
+    details = [f"  {heading:<{width}}{text}" for heading, text in result["details"].items()]
+    warnings = [f"  {'warning':<{width}}{note}" for note in result["warnings"][:WARNINGS]]
     lines = [f"Data   {result['data']}", *details, *warnings, f"Batch  {batch}"]
     for example in result["examples"]:
         lines += ["", *(f"  {name:<10}{value}" for name, value in example.items())]

@@ -55,22 +55,25 @@ class Mixture:
         if all(getattr(data, "split_by", None) != "position" for data in self.sources):
             parts = _without_overlap(parts)
         padding = self._padding(kept)
+        # With stages, the shares depend on how long each lasts.
+        is_staged = len(stages_of(self.weights)) > 1
+        shares = ["" if is_staged else f"{x / sum(weights):.0%} from " for x in weights]
         return Splits(
             Mixed([part.train for part in parts], self.weights or weights, padding),
             _together({part.name: part.eval for part in parts}, padding),
             parts[0].input_name,
             fingerprint(part.fingerprint for part in parts),
             "; ".join(
-                f"{part.name}: {weight / sum(weights):.0%} from {part.description}"
-                for weight, part in zip(weights, parts, strict=True)
+                f"{part.name}: {share}{part.description}"
+                for share, part in zip(shares, parts, strict=True)
             ),
             unit=parts[0].unit,
             kept=kept,
             extents=[extent for part in parts for extent in part.extents],
             notes=[note for part in parts for note in part.notes],
             details={
-                f"{heading} {number}": text
-                for number, part in enumerate(parts, 1)
+                f"{part.name}: {heading}": text
+                for part in parts
                 for heading, text in part.details.items()
             },
             test=_together({part.name: part.test for part in parts}, padding),

@@ -31,9 +31,8 @@ class Findings:
 
     def lengths(self, lengths: np.ndarray, of: str = "") -> None:
         low, middle, high, top = np.percentile(lengths, [0, 50, 95, 100], method="lower")
-        self.details["lengths"] = (
-            f"{of}{low:,} to {top:,} tokens, median {middle:,}, 95% within {high:,}"
-        )
+        spread = f"{low:,} to {top:,} tokens, median {middle:,}, 95% within {high:,}"
+        self.details["lengths"] = of + (spread if low < top else f"{top:,} tokens")
 
     def unknown(
         self, tokenizer: Tokenizer, *splits: tuple[int, int], most: float = MOST_UNKNOWN
