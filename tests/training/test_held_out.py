@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from ginrail import UsageError
-from ginrail.data import Arrays, Characters, Chat, LabelledText, Mixture, Text
+from ginrail.data import Arrays, Bytes, Characters, Chat, LabelledText, Mixture, Text
 from ginrail.data.loading.sources import Side
 from ginrail.layers import Embedding
 from ginrail.runs.folder import TRAINED_ON, RunFolder
@@ -18,7 +18,7 @@ from ginrail.training import scoring
 from ginrail.training.held_out import sets_of
 from ginrail.training.trained_on import TrainedOn, require_apart
 from support import samples
-from support.commands import CASES, command
+from support.commands import CASES, MICRO, command
 from support.toys import points, toy_trainer
 
 FLIPS = f"--config={CASES / 'coin_flips/c.gin'}"
@@ -191,6 +191,30 @@ def test_records_that_differ_may_share_much_of_their_text(tmp_path):
     with pytest.raises(UsageError, match=r"trained on about [1-4]\d% of this text"):
         TrainedOn.of(splits).unseen(splits, Side.VALIDATION)
     require_apart(splits)
+
+
+@pytest.mark.slow
+def test_runs_that_train_on_different_parts_of_a_named_set_are_not_ranked(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    texts = [json.dumps({"text": f"{n} {x}"}) for n, x in enumerate(samples.sentences(200))]
+    for name, own in {"a": texts[:100], "b": texts[100:], "wiki": texts[90:110]}.items():
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(own))
+    sets = "Trainer.eval_sets = {'wiki': @wiki/Text()}\nwiki/Text.path = 'wiki.jsonl'"
+    (tmp_path / "sets.gin").write_text(f"{sets}\nTrainer.steps = 1\nText.path = 'a.jsonl'")
+    configs = MICRO[0], "--config=sets.gin"
+    (tmp_path / "s.yaml").write_text("Text.path: [a.jsonl, b.jsonl]\nmetric: wiki/loss")
+    assert "different subsets" in command("sweep", *configs, "--sweep=s.yaml", status=2).stderr
+
+    for name in "ab":
+        command("train", *configs, f"--data={name}.jsonl", f"--output_dir={name}", "--json")
+    report = command("report", "a", "b", "--output=r.md", "--metrics=wiki/loss", "--json")
+    assert "different subsets" in json.loads(report.stdout)["unranked"]["wiki/loss"]
+
+    def omission(tokenizer):
+        own, wiki = (Text(f"{x}.jsonl", 8, tokenizer=tokenizer).load() for x in ("a", "wiki"))
+        return TrainedOn.of(own).overlap(wiki)
+
+    assert omission(Bytes()) == omission(Characters())
 
 
 def test_a_branch_can_t_hold_out_text_that_its_parent_trained_on(tmp_path):

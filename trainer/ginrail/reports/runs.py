@@ -15,7 +15,7 @@ from ginrail.parallel.messages import describe_devices
 from ginrail.runs.basis import Basis, Difference, difference_among, named_set, written_out
 from ginrail.runs.folder import RunFolder
 from ginrail.runs.metrics_log import numbers_in, rows_in
-from ginrail.runs.record import Record
+from ginrail.runs.record import WITHOUT, Record
 from ginrail.runs.status import RunStatus
 from ginrail.sweeps.results import SUMMARY, Result, read_results
 
@@ -79,10 +79,11 @@ class LoggedRun:
     def basis(self, metric: str) -> Basis:
         files = (self.record and self.record.artifacts) or {}
         named = written_out(named_set(metric, self.bindings), self.bindings)
-        if named and self.record:
-            named += self.record.set_fingerprints.get(metric.partition("/")[0] + "/", "")
+        sets = self.record.set_fingerprints if named and self.record else {}
+        stored, _, omission = sets.get(metric.partition("/")[0] + "/", "").partition(WITHOUT)
         subset = subset_in(self.result_row("eval", metric), metric)
-        return Basis.of(metric, self.bindings, named + self.fingerprint, subset, files)
+        examples = named + stored + self.fingerprint
+        return Basis.of(metric, self.bindings, examples, subset, files, omission)
 
     @cached_property
     def names(self) -> dict[str, list[str]]:

@@ -45,8 +45,8 @@ class Basis:
     form: str
     # Empty unless the figure is a mean over tokens.
     tokenizer: str
-    # If a benchmark leaves out long questions: the context and the tokenizer, which choose them.
-    reach: str
+    # Tells which examples are left out, for being trained on or too long.
+    omission: str
 
     @classmethod
     def of(
@@ -56,8 +56,10 @@ class Basis:
         examples: str,
         subset: float | None,
         tokenizer_files: Mapping[str, str],
+        omission: str = "",
     ) -> "Basis":
-        """`tokenizer_files` has the digest of each file that the run learnt from its data."""
+        """`tokenizer_files` has the digest of each file that the run learnt from its data.
+        `omission` is a digest of any examples that were left out for being trained on."""
         function = function_of(metric, bindings)
         data = named_set(metric, bindings) or bindings.get("Trainer.data", "")
         source = written_out(data, bindings, _PRESENTATION)
@@ -65,11 +67,12 @@ class Basis:
         is_per_token = function not in ("", "bits_per_byte()") and "LabelledText(" not in own
         kinds = set(re.findall(r"tokenizer=(?!Bytes\()(\w+)", own))
         vocabulary = repr([sorted(kinds), sorted(tokenizer_files.values())])
-        tokenizer, reach = vocabulary if is_per_token else "", ""
+        tokenizer = vocabulary if is_per_token else ""
         if "too_long='leave_out'" in source:
-            reach = vocabulary + repr(sorted(set(_LENGTH.findall(source) or _LENGTH.findall(own))))
+            lengths = _LENGTH.findall(source) or _LENGTH.findall(own)
+            omission = vocabulary + repr(sorted(set(lengths)))
         form = own + written_out(data, bindings)
-        return cls(function, subset, examples or form, source, form, tokenizer, reach)
+        return cls(function, subset, examples or form, source, form, tokenizer, omission)
 
     def difference(self, other: "Basis") -> Difference | None:
         """What keeps the two figures from being compared, if anything."""
@@ -81,7 +84,7 @@ class Basis:
             return None
         if self.source != other.source or self.form == other.form:
             return Difference.DATA
-        if self.reach != other.reach:
+        if self.omission != other.omission:
             return Difference.SUBSET
         return Difference.TOKENIZER if self.tokenizer != other.tokenizer else None
 

@@ -17,6 +17,8 @@ from ginrail.runs.migrations import migrated
 # Of checkpoints, exports and config.gin. Raise it with any change that an older release would
 # misread, such as a new field of the record.
 FORMAT_VERSION = 3
+# In a set's fingerprint, before a digest of the examples that it lacks for being trained on.
+WITHOUT = " without "
 
 Row = dict[str, float]
 

@@ -27,8 +27,8 @@ _SAMPLE = 256
 _ADVICE = {
     Difference.FUNCTION: "Rank by one of Trainer.metrics that all compute alike, as in "
     "`metric: accuracy`.",
-    Difference.SUBSET: "Give all the same Trainer.eval_examples, and leave out no questions with "
-    "too_long.",
+    Difference.SUBSET: "Give all the same Trainer.eval_examples, and a set that none trains on or "
+    "leaves long questions out of.",
     Difference.TOKENIZER: "Put `metric: bits_per_byte` in the sweep file, and that in "
     "Trainer.metrics.",
     Difference.DATA: "Rank by one of Trainer.eval_sets, as in `metric: wiki/loss`. If these are "
@@ -42,7 +42,7 @@ def surveyed(experiment: Experiment, accept_other_data: bool) -> Experiment:
     for key in {read_flag(flag).key for flag in experiment.flags} & space.varied:
         raise UsageError(f"--gin.{key} sets what the sweep varies. Drop the flag.")
     bases: dict[Basis, Setting] = {}
-    scored: dict[str, tuple[str, dict[str, str]]] = {}
+    scored: dict[str, tuple[str, dict[str, str], str]] = {}
     directions: set[bool] = set()
     for setting in space.landmarks():
         config, trainer = experiment.built(setting)
@@ -55,8 +55,8 @@ def surveyed(experiment: Experiment, accept_other_data: bool) -> Experiment:
             data += repr({k: x for k, x in setting.items() if not _is_of_library(k)})
         if data not in scored:
             scored[data] = _held_out(trainer, metric)
-        examples, files = scored[data]
-        basis = Basis.of(metric, bindings, examples, _subset(trainer, metric), files)
+        examples, files, omission = scored[data]
+        basis = Basis.of(metric, bindings, examples, _subset(trainer, metric), files, omission)
         bases.setdefault(basis, setting)
     space = space if space.is_direction_stated else _with_direction(space, directions)
     for (one, first), (other, second) in itertools.combinations(bases.items(), 2):
@@ -99,8 +99,8 @@ def _subset(trainer: Trainer, metric: str) -> int | None:
     return next(filter(None, (getattr(x, "examples", 0) for x in trainer.callbacks)), None)
 
 
-def _held_out(trainer: Trainer, metric: str) -> tuple[str, dict[str, str]]:
-    """A digest of what the metric scores, and those of the tokenizer's files."""
+def _held_out(trainer: Trainer, metric: str) -> tuple[str, dict[str, str], str]:
+    """Digests of what the metric scores, of the tokenizer's files, and of what is left out."""
     with explained("The data can't be loaded", always=False):
         splits = trainer.data.load({})
         # A named set is scored without what the run trains on.
@@ -114,7 +114,7 @@ def _held_out(trainer: Trainer, metric: str) -> tuple[str, dict[str, str]]:
             for batch in batches
             for x in (batch.target[batch.mask != 0], *(() if is_text else batch.inputs))
         )
-        return fingerprint(arrays), digests(splits.kept)
+        return fingerprint(arrays), digests(splits.kept), held_out.omission if held_out else ""
 
 
 def _is_of_library(key: str) -> bool:

@@ -43,8 +43,9 @@ class HeldOut:
     # Whether the `limit` takes examples from all over the source, and not its first.
     is_spread: bool = True
     is_test: bool = False
-    # How many examples it lacks because the run has trained on them.
+    # How many examples it lacks because the run has trained on them, and a digest of those.
     left_out: int = 0
+    omission: str = ""
 
     def batches(self, shard: HostShard, features: Sequence[str] = ()) -> Iterator[Batch]:
         return evaluation_batches(self._chosen, self.splits.input_name, shard, self.limit, features)
@@ -112,8 +113,10 @@ def sets_in(
         source, count = trained.unseen(splits, side)
         left_out, is_test = left_out + count, side == Side.TEST
         if source:
-            name = prefix + TEST * is_test
-            found.append(HeldOut(name, source, splits, is_test=is_test, left_out=count))
+            name, omission = prefix + TEST * is_test, trained.overlap(splits) if count else ""
+            found.append(
+                HeldOut(name, source, splits, is_test=is_test, left_out=count, omission=omission)
+            )
     if left_out and not found:
         raise UsageError(f"The run has trained on all {left_out:,} examples that it would score.")
     return found

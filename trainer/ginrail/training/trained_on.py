@@ -11,6 +11,7 @@ import numpy as np
 
 from ginrail.base.errors import UsageError
 from ginrail.base.paths import write_whole
+from ginrail.data.loading.indexed import fingerprint
 from ginrail.data.loading.sorted_arrays import distinct, is_among
 from ginrail.data.loading.sources import Side, Source, Splits
 from ginrail.runs.folder import TRAINED_ON, RunFolder
@@ -103,8 +104,7 @@ class TrainedOn:
                 members, keys = np.arange(len(splits.inventory.keys)), splits.inventory.keys
             else:
                 members, keys = splits.inventory.held_out(side)
-            keys = np.asarray(keys)
-            is_seen = is_among(keys, self.examples) | is_among(keys, self.earlier)
+            is_seen = self._has(np.asarray(keys))
             if count := int(is_seen.sum()):
                 source = None if is_seen.all() else splits.inventory.source(members[~is_seen])
         for part in splits.parts:
@@ -113,6 +113,14 @@ class TrainedOn:
         if (share := _share_of(source, self.passages)) > _MOST_SHARED:
             raise UsageError(f"The run has trained on about {share:.0%} of this text.")
         return source, count
+
+    def overlap(self, splits: Splits) -> str:
+        """A digest of which of their examples were trained on, whatever the tokenizer."""
+        keys = np.asarray(splits.inventory.keys) if splits.inventory else _no_keys()
+        return fingerprint([keys[self._has(keys)]])
+
+    def _has(self, keys: np.ndarray) -> np.ndarray:
+        return is_among(keys, self.examples) | is_among(keys, self.earlier)
 
 
 def require_apart(splits: Splits) -> None:

@@ -16,7 +16,7 @@ from ginrail.runs import base_models
 from ginrail.runs.buckets import tell_of_kept_deletions
 from ginrail.runs.checkpoints.restoring import restore
 from ginrail.runs.folder import LOG, RunFolder
-from ginrail.runs.record import Record, described, digests
+from ginrail.runs.record import WITHOUT, Record, described, digests
 from ginrail.runs.state import TrainState
 from ginrail.runs.stored import best_evaluation, continued
 from ginrail.training.callbacks import console
@@ -182,7 +182,11 @@ class Startup:
             settings=self._settings.values,
             defaults=self._settings.defaults,
             fingerprint=self._splits.fingerprint,
-            set_fingerprints={x.prefix: x.splits.fingerprint for x in named if x.prefix},
+            set_fingerprints={
+                x.prefix: x.splits.fingerprint + (x.omission and WITHOUT + x.omission)
+                for x in named
+                if x.prefix
+            },
             inputs=inputs,
             artifacts=digests(self._splits.kept),
             code=computation.code_in_use(self._settings.modules),
