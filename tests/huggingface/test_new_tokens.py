@@ -251,3 +251,15 @@ def test_the_reference_under_lora_is_the_model_as_it_began():
     expected = began.predict(TOKENS).sum(1)[0, 301]
     assert totals["reference_loss"][0] == pytest.approx(expected, abs=1e-5)
     assert abs(totals["loss"][0] - expected) > 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("binding", [CHATML, "PretrainedTokenizer.added_tokens=['<q>']"])
+def test_a_teacher_that_lacks_a_token_of_the_data_is_refused(binding):
+    name = write_base()
+    shutil.copytree("base", "teacher")
+    flags = ["check", "--config=distill.gin", f"--gin.BASE={name}", "--gin.TEACHER=hf:teacher"]
+    write_pairs(Path("pairs.jsonl"), 20)
+    flags += ["--data=pairs.jsonl", "--gin.Chat.completion_column='chosen'"]
+    command(*flags)
+    assert "lacks the data's token in '<" in command(*flags, f"--gin.{binding}", status=2).stderr

@@ -124,3 +124,14 @@ def test_ten_steps_of_dpo_give_trl_s_losses(tmp_path, is_plain):
     print(f"The losses differ by {np.abs(np.subtract(ours, expected))[:, 0].max():.1e}.")
     # The first margins are 0, but for rounding.
     assert ours[-1][0] < 0.4 and np.allclose(ours[1:], expected[1:], 0, 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", ["dpo.gin", "reward_model.gin"])
+def test_pairs_are_counted_as_examples_and_not_as_tokens(tmp_path, config):
+    pretrained.write_pairs(data := tmp_path / "pairs.jsonl", 20)
+    flags = [f"--gin.BASE={pretrained.write_llama(tmp_path / 'base')}", f"--data={data}"]
+    flags += ["--gin.STEPS=2", *trainer(batch_size=4, log_every=1)]
+    command("train", f"--config={config}", *flags, f"--output_dir={tmp_path}/run")
+    found = [(x["examples_seen"], x.get("tokens_seen")) for x in rows(tmp_path / "run")]
+    assert found == [(4, None), (8, None)]

@@ -32,7 +32,10 @@ def adapter_files(
             "An adapter needs a run with Trainer.lora, from hf:NAME. Export the whole model."
         )
     if also_trained:
-        raise UsageError("This run changed more than its adapters. Export the whole model.")
+        raise UsageError(
+            f"This run differs from {base.requested} in more than its adapters: it began from "
+            "other weights (Trainer.init_from), or trained other layers. Export the whole model."
+        )
     _require_base_architecture(model, base)
     family = family_of(base.requested, base.config)
     *_, scale, dropout = variables.constants[lora.SETTINGS]

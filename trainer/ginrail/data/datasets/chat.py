@@ -95,6 +95,7 @@ class Chat:
     # The arrays that mark tokens, and the class that makes them.
     _MARKS: ClassVar[tuple[str, ...]] = ("mask",)
     _ENCODE: ClassVar[type[Encode]] = Encode
+    _KIND: ClassVar[str] = "conversations"
 
     @property
     def spec(self) -> DataSpec:
@@ -200,7 +201,7 @@ class Chat:
             {name: arrays[name] for name in ("tokens", *self._MARKS, "lengths")}
             | {**rows.loaded(), **identity, "owners": np.where(is_used, owners, -1)},
             fingerprint([entry.digest, rows.digest, rows.facts["training_rows"]]),
-            records.summary(sides, "conversations", is_taught) + too_long,
+            records.summary(sides, self._KIND, is_taught) + too_long,
             trained.artifacts,
             [labels.extent(arrays["highest"], lambda index: records.where(owners[index]), "token")],
             findings,

@@ -40,6 +40,7 @@ class Preferences(Chat):
 
     _MARKS = "mask", "rejected"
     _ENCODE = EncodePairs
+    _KIND = "pairs"
 
     @property
     def _has_documents(self) -> bool:

@@ -17,6 +17,8 @@ from ginrail.data.tokenizers import PADDING
 from ginrail.parallel.hardware import peak_flops, peak_memory_bytes
 from ginrail.parallel.messages import warn
 from ginrail.runs.record import Record, Row
+from ginrail.training.objectives.bradley_terry import BradleyTerry
+from ginrail.training.objectives.dpo import DPO
 from ginrail.training.options import Options
 from ginrail.training.step.compiled import CompiledSteps
 from ginrail.training.step.stacked import StackedState
@@ -33,6 +35,8 @@ class Monitor:
         self, record: Record, options: Options, steps: CompiledSteps, state: StackedState, unit: str
     ) -> None:
         self._record, self._options, self._unit = record, options, unit
+        # What the loss's weight counts.
+        self._weighed = "examples" if isinstance(options.objective, DPO | BradleyTerry) else unit
         self._has_sources = spec_of(options.data).task == "translation"
         self._watched = watched(state, steps.traced.frozen)
         self._layers = [
@@ -76,7 +80,7 @@ class Monitor:
             "steps_per_second": self._steps / seconds,
             f"{self._unit}_per_second": read / seconds,
             "input_wait": self._waited / seconds,
-            f"{self._unit}_seen": self._record.targets_seen or 0,
+            f"{self._weighed}_seen": self._record.targets_seen or 0,
             "model_flops_per_second": self._flops / seconds,
             "peak_memory_bytes": peak_memory_bytes(self._local_devices),
         }

@@ -7,8 +7,10 @@ from ginrail.core import Variables
 from ginrail.core.frame import ByPath
 from ginrail.core.shards import moved
 from ginrail.data.datasets import labels
+from ginrail.data.datasets.mixture import has_chats
 from ginrail.data.interface import spec_of
 from ginrail.data.tokenizers import Artifacts, PretrainedTokenizer
+from ginrail.data.tokenizers.chat import ChatFormat
 from ginrail.data.tokenizers.interface import vocabulary_of
 from ginrail.huggingface.importing import (
     PretrainedLM,
@@ -22,11 +24,12 @@ from ginrail.runs.state import COMPANIONS, companion_prefix
 from ginrail.training.objectives.base import companions_in
 from ginrail.training.options import Options
 from ginrail.training.settings import model_changes
-from ginrail.training.startup.pretrained import loadable, weights_named
+from ginrail.training.startup.pretrained import loadable, other_bindings, weights_named
 from ginrail.training.step.compiled import CompiledSteps
 
 # Two tokenizers that give this the same numbers are taken to be the same.
 _PROBE = "The 12 quick foxes didn't jump:\n\tdef naïve(x): return x ** 2  # 你好, мир"
+_EXCHANGE = [{"role": role, "content": "Hello"} for role in ("user", "assistant")]
 
 
 class OtherWeights:
@@ -78,7 +81,7 @@ class OtherWeights:
             if prefix.startswith(copies) or f"{prefix}embedding/table" in given.params:
                 continue
             base = fetch_config(model.name)
-            self._require_tokenizer(model, artifacts)
+            self._require_tokenizer(model, artifacts, prefix.startswith(COMPANIONS))
             dtypes = {path: x.dtype for path, x in moved(wanted, prefix, "").items()}
             params = read_variables(base, self._layout, dtypes).params
             yield prefix, base.name, moved(params, "", prefix)
@@ -95,18 +98,34 @@ class OtherWeights:
         files = run.artifacts.keys() - {labels.FILE_NAME}
         has_other_files = tokenizer is not None and files != {tokenizer.file_name} - {""}
         if has_other_files or any(artifacts.get(k, x) != x for k, x in run.artifacts.items()):
+            theirs = ", ".join(filter(None, other_bindings(self._options, run)))
             raise UsageError(
                 f"The companion '{name}', from {origin}, has other tokens or classes than this "
-                "run's data. Use that run's tokenizer."
+                f"run's data. Use that run's tokenizer{theirs and f', with {theirs}'}."
             )
 
-    def _require_tokenizer(self, model: PretrainedLM, artifacts: Artifacts) -> None:
+    def _require_tokenizer(
+        self, model: PretrainedLM, artifacts: Artifacts, is_companion: bool
+    ) -> None:
         if (tokenizer := spec_of(self._options.data).tokenizer) is None:
             return
-        theirs = PretrainedTokenizer(model.name), tokenizer_files(fetch_config(model.name))
-        tokens = [vocabulary_of(*x, "It").encode(_PROBE) for x in (theirs, (tokenizer, artifacts))]
-        if list(tokens[0]) != list(tokens[1]):
+        base, ours = fetch_config(model.name), vocabulary_of(tokenizer, artifacts, "It")
+        theirs = vocabulary_of(PretrainedTokenizer(model.name), tokenizer_files(base), "It")
+
+        def differs(text: str) -> bool:
+            return list(ours.encode(text)) != list(theirs.encode(text))
+
+        if differs(_PROBE):
             raise UsageError(
                 f"{model.name} was trained with another tokenizer than the data's {tokenizer}. "
                 "Give the data @PretrainedTokenizer() of that name."
             )
+        # A frozen model can't learn a token. The run's own base is only where the run began.
+        if is_companion and base != self._options.base_model:
+            added = tokenizer.all_added if isinstance(tokenizer, PretrainedTokenizer) else ()
+            turns = ChatFormat(ours).render(_EXCHANGE) if has_chats(self._options.data) else ""
+            if unknown := next(filter(differs, [*added, *turns.split()]), None):
+                raise UsageError(
+                    f"{model.name} lacks the data's token in {unknown!r}, and would never predict "
+                    "it. Use a model that has it, or a chat template and tokens that both know."
+                )

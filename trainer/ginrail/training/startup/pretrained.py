@@ -114,15 +114,11 @@ class Pretrained:
                 )
             is_its_own = hub.absolute(tokenizer.path) == self._source.requested
             return tokenizer_files(self._source, tokenizer) if is_its_own else {}
-        name, kept = type(tokenizer).__name__, self._source.artifacts
-        record = self._source.record
-        changed = [
-            x for x in settings_of(self._options).changes_since(record) if x.startswith(f"{name}.")
-        ]
+        kept, changed = self._source.artifacts, other_bindings(self._options, self._source)
         files = set(kept) - {labels.FILE_NAME}
         if changed or files != {tokenizer.file_name} - {""}:
-            theirs = [f"{x} = {record.settings[x]}" for x in changed if x in record.settings]
-            raise _other_tokenizer(", ".join(theirs) or min(files, default="bytes"), tokenizer)
+            theirs = ", ".join(filter(None, changed)) or min(files, default="bytes")
+            raise _other_tokenizer(theirs, tokenizer)
         return {file: kept[file] for file in files}
 
     def load(self, wanted: Variables) -> tuple[Variables, str]:
@@ -177,6 +173,15 @@ class Pretrained:
                 "Trainer.model = @PretrainedLM()."
             )
         say(f"{base.requested} was trained as another model: {'; '.join(found.values())}.")
+
+
+def other_bindings(options: Options, run: StoredRun) -> list[str]:
+    """The run's, for each option of the data's tokenizer that differs. Empty if it had none."""
+    name, theirs = type(spec_of(options.data).tokenizer).__name__, run.record.settings
+    changed = (
+        x for x in settings_of(options).changes_since(run.record) if x.startswith(f"{name}.")
+    )
+    return [f"{x} = {theirs[x]}" if x in theirs else "" for x in changed]
 
 
 def _other_tokenizer(theirs: str, ours: Any) -> UsageError:

@@ -143,7 +143,7 @@ def _refusal(part: Part, owner: str) -> UsageError:
     leave_out = "" if part.kind == "text" else f", or add '{part.kind}' to {owner}.leave_out"
     return UsageError(
         f"The chat template drops {part.description}. Set PretrainedTokenizer.chat_template to "
-        f"'default' or to a Jinja file that writes it{leave_out}."
+        f"'chatml', 'default' or a Jinja file that writes it{leave_out}."
     )
 
 
