@@ -16,7 +16,7 @@ from ginrail.core.shards import moved
 from ginrail.data import Batch
 from ginrail.optim import SGD
 from ginrail.runs.state import companion_prefix
-from ginrail.training import DPO, Distill, LoRA, Trainer
+from ginrail.training import DPO, Companion, Distill, LoRA, Trainer
 from ginrail_models import DecoderLM, ReformerLM
 from support import pretrained, samples
 from support.checks import assert_close, random_like
@@ -135,3 +135,21 @@ def test_pairs_are_counted_as_examples_and_not_as_tokens(tmp_path, config):
     command("train", f"--config={config}", *flags, f"--output_dir={tmp_path}/run")
     found = [(x["examples_seen"], x.get("tokens_seen")) for x in rows(tmp_path / "run")]
     assert found == [(4, None), (8, None)]
+
+
+@pytest.mark.slow
+def test_frozen_bfloat16_keeps_a_tuning_that_is_finer_than_its_steps(tmp_path):
+    pretrained.write_pairs(data := tmp_path / "pairs.jsonl", 20)
+    tuned = {k: np.full_like(x, 1 + 2**-9) for k, x in pretrained.tensors().items()}
+    flags = [f"--gin.BASE={pretrained.write_llama(tmp_path / 'base', tuned)}", f"--data={data}"]
+    run = str(tmp_path / "run")
+    command("train", "--config=dpo.gin", *flags, "--gin.STEPS=1", f"--output_dir={run}")
+
+    bindings = [f"Trainer.init_from='{run}'", "Trainer.frozen_precision='bfloat16'"]
+    load_config(f"{run}/config.gin", [*bindings, "Trainer.sharded=True"])
+    objective = DPO(reference=Companion(init_from=run))
+    given = Trainer(output_dir=tmp_path / "next", objective=objective).preflight().given.params
+    for prefix in ("", companion_prefix("reference")):
+        table = np.asarray(given[f"{prefix}embedding/table"], float)
+        assert set(table.flat) == {1, 1 + 2**-7}
+        assert table.mean() - 1 == pytest.approx(2**-9, rel=0.15)

@@ -24,7 +24,7 @@ from ginrail.runs.state import COMPANIONS, companion_prefix
 from ginrail.training.objectives.base import companions_in
 from ginrail.training.options import Options
 from ginrail.training.settings import model_changes
-from ginrail.training.startup.pretrained import loadable, other_bindings, weights_named
+from ginrail.training.startup.pretrained import as_wanted, loadable, other_bindings, weights_named
 from ginrail.training.step.compiled import CompiledSteps
 
 # Two tokenizers that give this the same numbers are taken to be the same.
@@ -51,10 +51,11 @@ class OtherWeights:
         wanted, lines = steps.shapes.variables, []
         for prefix, origin, found in self._sources(steps, given):
             taken = {
-                path: found[path].astype(x.dtype)
+                path: found[path]
                 for path, x in loadable(wanted).items()
                 if path in found and found[path].shape == x.shape and path not in given.params
             }
+            taken = as_wanted(self._options, taken, loadable(wanted))
             given.params.update({k: x for k, x in taken.items() if k in wanted.params})
             given.state.update({k: x for k, x in taken.items() if k in wanted.state})
             what = prefix.replace(COMPANIONS, "companion ").rstrip("/") or "the model"

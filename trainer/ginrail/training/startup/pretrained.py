@@ -2,10 +2,14 @@
 
 import contextlib
 import re
+import zlib
 from collections.abc import Callable, Collection
 from typing import Any
 
 import gin
+import jax
+import jax.numpy as jnp
+import numpy as np
 
 from ginrail.base import hub
 from ginrail.base.errors import UsageError
@@ -140,7 +144,7 @@ class Pretrained:
                 "Trainer.init_from has no variable to load into this model. Use the same model."
             )
         params, state = (
-            {path: theirs[path].astype(x.dtype) for path, x in arrays.items() if path in loaded}
+            as_wanted(self._options, {k: theirs[k] for k in arrays if k in loaded}, arrays)
             for arrays in (wanted.params, wanted.state)
         )
         summary = (
@@ -196,6 +200,24 @@ def loadable(variables: Variables) -> ByPath:
     """Without controls, such as dropout rates, which the new config sets."""
     state = {path: x for path, x in variables.state.items() if path not in variables.constants}
     return variables.params | state
+
+
+def as_wanted(options: Options, found: ByPath, wanted: ByPath) -> ByPath:
+    """In the `wanted` types. The nearest bfloat16 to a pretrained model's tuned weight is mostly
+    the untuned one, so those are rounded up or down at random, as in an export."""
+
+    def cast(path: str, x: jax.Array) -> jax.Array:
+        if options.base_models and (x.dtype, wanted[path].dtype) == (jnp.float32, jnp.bfloat16):
+            return _halved_at_random(x, np.uint32(zlib.crc32(path.encode())))
+        return x.astype(wanted[path].dtype)
+
+    return {path: cast(path, x) for path, x in found.items()}
+
+
+@jax.jit
+def _halved_at_random(x: jax.Array, seed: Any) -> jax.Array:
+    bits = x.view(jnp.uint32) + jax.random.bits(jax.random.key(seed), x.shape, jnp.uint16)
+    return (bits >> 16).astype(jnp.uint16).view(jnp.bfloat16)
 
 
 def _listed(paths: Collection[str], among: Collection[str]) -> str:
