@@ -47,6 +47,14 @@ def test_the_gradient_is_numpy_s_also_for_what_the_body_closes_over():
     assert_close(found, jax.tree.map(lambda x: 3 * x, (loss, gradients)), 1e-4)
 
 
+def test_a_figure_beside_the_loss_may_be_a_count():
+    def model(x):
+        return sum_chunks(lambda chunk: ((chunk**2).sum(), (chunk > 0).sum()), x, 6)
+
+    summed = jax.grad(lambda x: transform(model).apply(Variables({}), None, x)[0], has_aux=True)
+    assert_close(summed(X), (2 * X, (X > 0).sum()))
+
+
 @pytest.mark.parametrize(("argnums", "products"), [((0, 1), 3), (1, 2)])
 def test_no_logits_are_computed_twice_and_a_frozen_head_gets_no_gradient(argnums, products):
     gradient = jax.grad(functools.partial(chunked_loss, chunk_size=4), argnums)

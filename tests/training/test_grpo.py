@@ -183,6 +183,17 @@ NOISY = {"dropout": 0.1, "attention": DotProductAttention(dropout=0.2), "n_layer
 
 
 @pytest.mark.slow
+def test_chunks_change_nothing_without_a_reference():
+    objective, batch = objective_and_batch(2, beta=0.0)
+
+    def weights(**chunks):
+        steps = steps_of(SMALL, batch, DATA, objective=objective, optimizer=SGD(0.1), **chunks)
+        return stepped(steps, batch, 1, random_state(steps, batch))[1].variables.params
+
+    assert_close(weights(loss_chunk_size=8), weights(), 1e-4)
+
+
+@pytest.mark.slow
 @pytest.mark.release
 @pytest.mark.parametrize(
     "model",

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from ginrail.core.frame import ByPath, Seed, current_frame, is_initializing
@@ -169,4 +169,4 @@ def _with_gradients(body: Any, inputs: Any, tangents: Any) -> tuple[list[Any], l
     products = jax.tree.map(lambda g, t: (g * t).sum(dtype=jnp.float32), gradients, moving)
     sums = [x.sum(0) for x in values]
     tangent = sum(jax.tree.leaves(products), jnp.zeros_like(sums[0]))
-    return sums, [tangent, *map(jnp.zeros_like, sums[1:])]
+    return sums, [tangent, *map(zero_from_primal, sums[1:])]
