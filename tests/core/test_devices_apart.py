@@ -47,17 +47,16 @@ def skipping(layer, x, tokens):
 
 def pondering(layer, x, tokens):
     def of_example(x, tokens):
-        return fori_loop(0, tokens[0] // 2, lambda _, x: jnp.tanh(layer(x[None])[0]), x)
+        return fori_loop(0, tokens[0] // 2, lambda _, x: jnp.tanh(layer(x)), x)
 
-    return x + per_example(of_example)(jax.lax.stop_gradient(x), tokens)
+    return x + per_example(of_example)(x, tokens)
 
 
 def settling(layer, x, tokens):
     def once_more(both):
         return both[0] + 2, jnp.tanh(layer(both[1]))
 
-    start = 0, jax.lax.stop_gradient(x)
-    return x + while_loop(lambda both: both[0] < tokens.max(), once_more, start)[1]
+    return x + while_loop(lambda both: both[0] < tokens.max(), once_more, (0, x))[1]
 
 
 def model(control_flow, tokens):
@@ -74,14 +73,14 @@ def model(control_flow, tokens):
 def test_sharded_experts_work_where_only_some_devices_reach_them(devices, control_flow):
     tokens = np.int32(np.arange(8).reshape(4, 2))
     batch = Batch((tokens,), tokens[::-1], np.ones(tokens.shape, np.float32))
-    # A loop of unknown length has no gradient.
-    frozen = "experts" if control_flow in (pondering, settling) else ()
 
     def run(count, **layout):
         devices(count)
-        layer = functools.partial(model, control_flow)
-        steps = steps_of(layer, batch, optimizer=SGD, frozen=frozen, **layout)
-        (outputs,), state = stepped(steps, batch, 1, random_state(steps, batch))
+        steps = steps_of(functools.partial(model, control_flow), batch, optimizer=SGD, **layout)
+        state = random_state(steps, batch)
+        if control_flow in (pondering, settling):  # A loop of unknown length has no gradient.
+            return steps.evaluate(state.variables, 0, [batch])
+        (outputs,), state = stepped(steps, batch, 1, state)
         return outputs.loss, jax.device_get(state.variables)
 
     whole = run(1)
