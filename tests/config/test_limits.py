@@ -61,6 +61,7 @@ def test_a_number_past_its_limit_is_refused_with_that_limit(binding, limit):
 @pytest.mark.slow
 def test_a_run_with_every_limit_lifted_trains_and_saves(tmp_path):
     lifted = dict.fromkeys(UNLIMITED, HUGE) | dict.fromkeys(INFINITE, math.inf)
+    del lifted["reward_timeout"]  # It is GRPO's.
     with toy_trainer(tmp_path, **lifted).open() as run:
         run.advance(2)
         assert math.isfinite(run.evaluate()["loss"]) and run.loop.record.skipped == 0

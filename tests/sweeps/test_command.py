@@ -307,6 +307,8 @@ def test_a_stopped_sweep_leaves_no_orphan_and_goes_on_from_its_checkpoints(home,
     process.popen.send_signal(how)
     if how == signal.SIGKILL:
         until(lambda: not held(), held, 10)
+    else:  # The steps that are left take less time than the sweep needs to pass a signal on.
+        time.sleep(2)
     (home / "hold").unlink()
     process.ends(75, -9)
     sweep(None, "--workers=2").ends(0)
