@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from fnmatch import fnmatch
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -136,14 +137,20 @@ def test_what_releases_stored_is_listed_without_jax_or_numpy():
     runs, sweeps = json.loads(ended.stdout).values()
     folders = sorted(str(x.parent.relative_to(STORED)) for x in STORED.rglob("run.json"))
     assert [x["name"] for x in runs] == folders
+    by_folder = {
+        "*/sweep/*": ("finished", 4, 4),
+        "1/*": ("stopped", 4, 6),
+        "2/*": ("finished", 6, 6),
+        "3/*/runs/*": ("stopped", 6, 6),
+        "3/*/trials/002": ("stopped", 4, 9),
+        "3/*/trials/*": ("stopped", 3, 9),
+    }
     for run in runs:
-        is_cut = run["name"].startswith("1/unfinished")
-        steps = 4 if "sweep" in run["name"] else 6
-        expected = ("stopped", 4, 6) if is_cut else ("finished", steps, steps)
+        expected = next(x for pattern, x in by_folder.items() if fnmatch(run["name"], pattern))
         assert (run["state"], run["step"], run["steps"]) == expected
         assert run["eval"] == last_row(Path(run["path"]), "eval")
-    best = {"loss": pytest.approx(2.937952)}
-    assert [(x["state"], x["eval"]) for x in sweeps] == [("finished", best)] * 2
+    best = [("finished", {"loss": pytest.approx(x)}) for x in (2.937952, 2.937952, 3.145425)]
+    assert [(x["state"], x["eval"]) for x in sweeps] == [*best, ("stopped", {})]
 
 
 def test_a_released_run_whose_last_loss_is_not_finite_has_diverged(stopped):
