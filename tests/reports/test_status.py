@@ -142,7 +142,7 @@ def test_what_releases_stored_is_listed_without_jax_or_numpy():
         "1/*": ("stopped", 4, 6),
         "2/*": ("finished", 6, 6),
         "3/*/runs/*": ("stopped", 6, 6),
-        "3/*/trials/002": ("stopped", 4, 9),
+        "3/*/trials/002": ("stopped", 6, 9),
         "3/*/trials/*": ("stopped", 3, 9),
     }
     for run in runs:
