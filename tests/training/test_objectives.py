@@ -203,6 +203,24 @@ def test_a_pretrained_model_is_a_body_and_a_teacher_with_its_own_weights(tmp_pat
     assert [step for step, _ in losses(tmp_path / "run")] == [1, 2]
 
 
+@pytest.mark.slow
+def test_a_student_s_tokenizer_is_never_replaced_by_its_teacher_s(tmp_path):
+    name, model = write_llama(tmp_path / "llama"), replace(SMALL, vocab_size=310)
+    (tmp_path / "text").write_text("\n".join(samples.sentences(50)))
+    teaching = Distill(Companion(init_from=str(tmp_path / "teacher")))
+
+    def train(folder, tokenizer, **options):
+        text = Text(str(tmp_path / "text"), 8, tokenizer=tokenizer)
+        Trainer(model, text, tmp_path / folder, batch_size=4, steps=1, **options).train()
+
+    train("teacher", PretrainedTokenizer(name))
+    with pytest.raises(UsageError, match=r"with PretrainedTokenizer\.chat_template = None"):
+        train("other", PretrainedTokenizer(name, "chatml"), objective=teaching)
+    copy = shutil.copytree(tmp_path / "llama", tmp_path / "copy")
+    train("same", PretrainedTokenizer(str(copy)), objective=teaching)
+    assert len(losses(tmp_path / "same")) == 1
+
+
 class Returning(Objective):
     def __init__(self, totals=None, batch=None):
         self.totals, self.batch = totals, batch

@@ -14,6 +14,7 @@ import numpy as np
 
 from ginrail.base.errors import UsageError
 from ginrail.base.paths import Chunks
+from ginrail.base.rounding import rounded_at_random
 from ginrail.core import Variables
 from ginrail.core.frame import ByPath
 from ginrail.data.tokenizers import SpecialTokens, bundle
@@ -98,14 +99,10 @@ def rounded(x: np.ndarray, dtype: str, seed: str | None = None) -> np.ndarray:
     """Of float32. With a seed it rounds up or down at random, and so is right on average."""
     if dtype == "float16" and (largest := np.abs(x).max()) > np.finfo(np.float16).max:
         raise UsageError(f"A weight is {largest:.3g}, too large for float16. Use --dtype=bfloat16.")
-    if seed is not None and (lost := 23 - jnp.finfo(dtype).nmant):
-        bits = np.random.default_rng(list(seed.encode())).integers(
-            2**lost, size=x.shape, dtype="u4"
-        )
-        bits += x.view("u4")
-        bits &= 2**32 - 2**lost
-        x = bits.view(np.float32)
-    return x.astype(jnp.dtype(dtype), copy=False)
+    if seed is None:
+        return x.astype(jnp.dtype(dtype), copy=False)
+    random = np.random.default_rng(list(seed.encode()))
+    return rounded_at_random(x, dtype, lambda n: random.integers(2**n, size=x.shape, dtype="u4"))
 
 
 def as_json(value: Mapping[str, Any]) -> Chunks:

@@ -43,25 +43,32 @@ class OtherWeights:
         }
 
     def artifacts(self) -> Artifacts:
-        """A teacher's outputs mean nothing with other numbers for tokens or classes."""
-        return {k: x for run, _ in self._runs.values() for k, x in run.artifacts.items()}
+        """A teacher's outputs mean nothing with other numbers for tokens or classes. A tokenizer
+        that is set otherwise than the teacher's makes its own files, which must then be equal."""
+        return {
+            name: content
+            for run, _ in self._runs.values()
+            for name, content in run.artifacts.items()
+            if name == labels.FILE_NAME or other_bindings(self._options, run) is None
+        }
 
     def load(self, steps: CompiledSteps, given: Variables) -> list[str]:
         """Adds to what is `given` already, and says from where."""
         wanted, lines = steps.shapes.variables, []
+        shapes = loadable(wanted)
         for prefix, origin, found in self._sources(steps, given):
             taken = {
                 path: found[path]
-                for path, x in loadable(wanted).items()
+                for path, x in shapes.items()
                 if path in found and found[path].shape == x.shape and path not in given.params
             }
-            taken = as_wanted(self._options, taken, loadable(wanted))
+            taken = as_wanted(self._options, taken, shapes)
             given.params.update({k: x for k, x in taken.items() if k in wanted.params})
             given.state.update({k: x for k, x in taken.items() if k in wanted.state})
             what = prefix.replace(COMPANIONS, "companion ").rstrip("/") or "the model"
             lines.append(f"The weights of {what} are those of {origin}.")
         for name in self._companions.keys() - set(steps.options.copies):
-            own = moved(loadable(wanted), companion_prefix(name), "")
+            own = moved(shapes, companion_prefix(name), "")
             if absent := own.keys() - moved(loadable(given), companion_prefix(name), "").keys():
                 raise UsageError(
                     f"The companion '{name}' has no weights for '{min(absent)}' of shape "
@@ -99,10 +106,10 @@ class OtherWeights:
         files = run.artifacts.keys() - {labels.FILE_NAME}
         has_other_files = tokenizer is not None and files != {tokenizer.file_name} - {""}
         if has_other_files or any(artifacts.get(k, x) != x for k, x in run.artifacts.items()):
-            theirs = ", ".join(filter(None, other_bindings(self._options, run)))
+            theirs = other_bindings(self._options, run)
             raise UsageError(
                 f"The companion '{name}', from {origin}, has other tokens or classes than this "
-                f"run's data. Use that run's tokenizer{theirs and f', with {theirs}'}."
+                f"run's data. Use that run's tokenizer{f', with {theirs}' if theirs else ''}."
             )
 
     def _require_tokenizer(

@@ -14,6 +14,7 @@ import numpy as np
 from ginrail.base import hub
 from ginrail.base.errors import UsageError
 from ginrail.base.patterns import as_list, covers, matching
+from ginrail.base.rounding import rounded_at_random
 from ginrail.core import Variables
 from ginrail.core.frame import ByPath
 from ginrail.data.datasets import labels
@@ -118,11 +119,10 @@ class Pretrained:
                 )
             is_its_own = hub.absolute(tokenizer.path) == self._source.requested
             return tokenizer_files(self._source, tokenizer) if is_its_own else {}
-        kept, changed = self._source.artifacts, other_bindings(self._options, self._source)
+        kept, theirs = self._source.artifacts, other_bindings(self._options, self._source)
         files = set(kept) - {labels.FILE_NAME}
-        if changed or files != {tokenizer.file_name} - {""}:
-            theirs = ", ".join(filter(None, changed)) or min(files, default="bytes")
-            raise _other_tokenizer(theirs, tokenizer)
+        if theirs is not None or files != {tokenizer.file_name} - {""}:
+            raise _other_tokenizer(theirs or min(files, default="bytes"), tokenizer)
         return {file: kept[file] for file in files}
 
     def load(self, wanted: Variables) -> tuple[Variables, str]:
@@ -179,13 +179,14 @@ class Pretrained:
         say(f"{base.requested} was trained as another model: {'; '.join(found.values())}.")
 
 
-def other_bindings(options: Options, run: StoredRun) -> list[str]:
-    """The run's, for each option of the data's tokenizer that differs. Empty if it had none."""
+def other_bindings(options: Options, run: StoredRun) -> str | None:
+    """The run's, if it has any, for the options of the data's tokenizer that differ. None if no
+    option does."""
     name, theirs = type(spec_of(options.data).tokenizer).__name__, run.record.settings
-    changed = (
-        x for x in settings_of(options).changes_since(run.record) if x.startswith(f"{name}.")
-    )
-    return [f"{x} = {theirs[x]}" if x in theirs else "" for x in changed]
+    changes = settings_of(options).changes_since(run.record)
+    if not (changed := [x for x in changes if x.startswith(f"{name}.")]):
+        return None
+    return ", ".join(f"{x} = {theirs[x]}" for x in changed if x in theirs)
 
 
 def _other_tokenizer(theirs: str, ours: Any) -> UsageError:
@@ -216,8 +217,8 @@ def as_wanted(options: Options, found: ByPath, wanted: ByPath) -> ByPath:
 
 @jax.jit
 def _halved_at_random(x: jax.Array, seed: Any) -> jax.Array:
-    bits = x.view(jnp.uint32) + jax.random.bits(jax.random.key(seed), x.shape, jnp.uint16)
-    return (bits >> 16).astype(jnp.uint16).view(jnp.bfloat16)
+    bits = jax.random.bits(jax.random.key(seed), x.shape, jnp.uint32)
+    return rounded_at_random(x, jnp.bfloat16, lambda n: bits % 2**n)
 
 
 def _listed(paths: Collection[str], among: Collection[str]) -> str:
