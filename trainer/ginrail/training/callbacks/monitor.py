@@ -17,8 +17,6 @@ from ginrail.data.tokenizers import PADDING
 from ginrail.parallel.hardware import peak_flops, peak_memory_bytes
 from ginrail.parallel.messages import warn
 from ginrail.runs.record import Record, Row
-from ginrail.training.objectives.bradley_terry import BradleyTerry
-from ginrail.training.objectives.dpo import DPO
 from ginrail.training.options import Options
 from ginrail.training.step.compiled import CompiledSteps
 from ginrail.training.step.stacked import StackedState
@@ -36,7 +34,7 @@ class Monitor:
     ) -> None:
         self._record, self._options, self._unit = record, options, unit
         # What the loss's weight counts.
-        self._weighed = "examples" if isinstance(options.objective, DPO | BradleyTerry) else unit
+        self._weighed = "examples" if (own := options.objective) and own.counts_examples else unit
         self._has_sources = spec_of(options.data).task == "translation"
         self._watched = watched(state, steps.traced.frozen)
         self._layers = [

@@ -51,10 +51,12 @@ class Objective:
     """What a run minimises, as `Trainer.objective`. Subclass it, and write `__call__`.
 
     Its attribute `features` names the data's features that it reads besides the model's inputs, the
-    target and the mask. Those are in `batch.features`.
+    target and the mask. Those are in `batch.features`. Set `counts_examples` if the loss's weight
+    counts examples, such as pairs, and not their targets. Rows then have `examples_seen`.
     """
 
     features: ClassVar[Sequence[str]] = ()
+    counts_examples: ClassVar[bool] = False
     # Whether `prepare` puts replies in the target, which then has a length of its own.
     samples_targets: ClassVar[bool] = False
 

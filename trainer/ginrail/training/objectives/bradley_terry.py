@@ -22,6 +22,7 @@ class BradleyTerry(Objective):
     """
 
     features = ("rejected",)
+    counts_examples = True
 
     def __call__(self, models: Models, batch: Batch) -> dict[str, Total]:
         rewards = models.trained(*batch.inputs)

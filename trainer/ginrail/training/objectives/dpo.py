@@ -31,6 +31,7 @@ class DPO(Objective):
     reference: Companion = field(default_factory=Companion)
 
     features = ("rejected",)
+    counts_examples = True
 
     def __post_init__(self) -> None:
         check_fields(self)
