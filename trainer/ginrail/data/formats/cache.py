@@ -233,7 +233,8 @@ def stamps(files: Iterable[Any]) -> list[Any]:
 def progress(doing: str, total: int | None, unit: str) -> tqdm:
     """Silent for a short job, and sparing in a log."""
     pause = 0.2 if sys.stderr.isatty() else 5
-    return tqdm(desc=doing, total=total, unit=unit, unit_scale=True, delay=1, mininterval=pause)
+    scaled = unit in ("B", " tokens")
+    return tqdm(desc=doing, total=total, unit=unit, unit_scale=scaled, delay=1, mininterval=pause)
 
 
 def _stamp(file: Any) -> Any:
